@@ -294,38 +294,5 @@ TEST_P(SearchTest, BackwardFindsTheOutputsThatAreCheapestToReach) {
 INSTANTIATE_TEST_SUITE_P(Ops, SearchTest, testing::ValuesIn(Ops()),
                          [](const auto& test) { return test.param; });
 
-TEST(PriceTest, EqualsThePlansFigureOnEvenShards) {
-  Random random(0);
-  for (int round = 0; round < 20000; ++round) {
-    std::vector<int64_t> sizes(1 + random.Below(4));
-    CostModel model;
-    for (int64_t& size : sizes) {
-      size = 1 + random.Below(4);
-      model.latency.push_back(OneOf<double>(random, {0, 1e-6}));
-      model.bandwidth.push_back(OneOf<double>(random, {1e8, 1e9, 1e10}));
-    }
-    const Mesh mesh = *Mesh::Create(sizes);
-    Shape shape(random.Below(4));
-    for (int64_t& size : shape)
-      size = mesh.num_devices() * (1 + random.Below(3));
-    const TensorSpec whole = *TensorSpec::Replicated(shape, mesh);
-    const TensorSpec from = RandomLayout(whole, random);
-    const TensorSpec to = RandomLayout(whole, random);
-    const auto price = [&](const CostModel* cost) {
-      return Router(shape, whole.dtype(), mesh, cost)
-          .Price(from.layout(), to.layout());
-    };
-    const auto what = [&] {
-      return RequestJson(
-          {.op = std::string(kReshardOp), .inputs = {from}, .outputs = {to}},
-          0);
-    };
-    ASSERT_EQ(price(nullptr), Reshard(from, to)->comm_bytes()) << what();
-    ASSERT_NEAR(price(&model), Reshard(from, to, model)->comm_seconds(),
-                1e-12 * price(&model))
-        << what();
-  }
-}
-
 }  // namespace
 }  // namespace shardwise

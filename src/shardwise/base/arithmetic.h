@@ -2,6 +2,7 @@
 #ifndef SHARDWISE_BASE_ARITHMETIC_H_
 #define SHARDWISE_BASE_ARITHMETIC_H_
 
+#include <bit>
 #include <cstdint>
 #include <limits>
 
@@ -10,9 +11,20 @@ namespace shardwise {
 // Where the saturating operations stop. No valid size reaches it.
 inline constexpr int64_t kSaturated = std::numeric_limits<int64_t>::max();
 
-// All take operands that are not negative.
+// All take operands that are not negative. The search divides a great deal,
+// and mostly by powers of two, for which a shift is far quicker.
+constexpr int64_t FloorDiv(int64_t n, int64_t parts) {
+  const auto bits = static_cast<uint64_t>(parts);
+  return (bits & (bits - 1)) == 0 ? n >> std::countr_zero(bits) : n / parts;
+}
+
+constexpr bool Divides(int64_t parts, int64_t n) {
+  return FloorDiv(n, parts) * parts == n;
+}
+
 constexpr int64_t CeilDiv(int64_t n, int64_t parts) {
-  return n / parts + (n % parts != 0 ? 1 : 0);
+  const int64_t floor = FloorDiv(n, parts);
+  return floor + (floor * parts != n ? 1 : 0);
 }
 
 constexpr int64_t SaturatingAdd(int64_t a, int64_t b) {

@@ -29,6 +29,12 @@ using Candidates = absl::InlinedVector<uint16_t, 16>;
 
 // Orders strategies by price, then by work, then by which edges change their
 // layout, then by the places of their choices among the candidates.
+//
+// A node of the search leaves each axis some of its candidates. It drops those
+// that cannot win whatever the other axes do, which sharpens the bound for the
+// rest, and then branches on the axis that costs the most. It settles the sizes
+// of the shards first, which decide most of the price, and only then which dims
+// are cut.
 class Search {
  public:
   Search(const StrategySpace& space, const CostModel* cost, bool count_work)
@@ -36,7 +42,8 @@ class Search {
         mesh_(space.mesh()),
         cost_(cost),
         count_work_(count_work),
-        num_axes_(mesh_.num_axes()) {}
+        num_axes_(mesh_.num_axes()),
+        bound_(mesh_, cost) {}
 
   void AddEdge(int tensor, const Layout* source, const Layout* target) {
     const TensorDecl& declared = space_.declaration().tensors[tensor];
@@ -51,13 +58,27 @@ class Search {
   // How many edges change along `axis` if it makes `choice`.
   int64_t Changes(int axis, const Choice& choice) const {
     return absl::c_count_if(edges_, [&](const Edge& edge) {
-      return EdgeBound::Of(space_, edge, axis, choice, 0).changed;
+      return !EffectOf(edge, axis, choice).changed.empty();
     });
   }
 
   absl::StatusOr<Strategy> Run() {
-    Prepare();
-    Descend(0);
+    Node root{.open = AxisSet::FirstN(num_axes_)};
+    root.effects.resize(edges_.size());
+    for (int axis : root.open) {
+      first_effect_[axis] = effects_.size();
+      root.first[axis] = options_.size();
+      for (const uint16_t choice : candidates_[axis]) {
+        const auto place =
+            static_cast<uint16_t>(options_.size() - root.first[axis]);
+        for (const Edge& edge : edges_) {
+          effects_.push_back(EffectOf(edge, axis, space_.choices()[choice]));
+        }
+        options_.push_back({0, place, KindOf(axis, place)});
+      }
+      root.count[axis] = candidates_[axis].size();
+    }
+    Descend(root);
     if (!status_.ok()) return status_;
     return std::move(best_);
   }
@@ -70,61 +91,57 @@ class Search {
     std::array<uint16_t, kMaxMeshAxes> places{};
   };
 
+  // A place among an axis's candidates, and the least price with it.
+  struct Option {
+    double price;
+    uint16_t place;
+    uint16_t kind = 0;
+  };
+
+  struct Node {
+    AxisSet open;  // The axes that have yet to choose.
+    // Each axis's run of `options_`, by ascending place.
+    std::array<uint32_t, kMaxMeshAxes> first{};
+    std::array<uint16_t, kMaxMeshAxes> count{};
+    // By edge, what happens whichever of those are chosen.
+    absl::InlinedVector<Effect, 8> effects;
+  };
+
   static uint64_t EdgeBit(size_t edge) {
     return uint64_t{1} << (63 - std::min<size_t>(edge, 63));
   }
 
-  const EdgeBound* Effects(int axis, size_t place) const {
+  Effect EffectOf(const Edge& edge, int axis, const Choice& choice) const {
+    const TensorDecl& tensor = space_.declaration().tensors[edge.tensor];
+    const auto [made, used] = choice.tensors[edge.tensor];
+    const Placement chosen = Placement::Of(tensor, used);
+    const Placement from =
+        edge.source != nullptr   ? Placement::Of(*edge.source, axis)
+        : edge.target != nullptr ? chosen
+                                 : Placement::Of(tensor, made);
+    const Placement to =
+        edge.target != nullptr ? Placement::Of(*edge.target, axis) : chosen;
+    return Effect::Of(mesh_, axis, from, to, edge.fixed());
+  }
+
+  // By edge.
+  const Effect* Effects(int axis, size_t place) const {
     return effects_.data() + first_effect_[axis] + place * edges_.size();
   }
-  EdgeBound* Bounds(int depth) {
-    return bounds_.data() + depth * edges_.size();
-  }
 
-  void Prepare() {
-    if (cost_ != nullptr) {
-      top_bandwidth_ = *absl::c_max_element(cost_->bandwidth);
+  // The first place whose choice gives every edge shards of the same size.
+  uint16_t KindOf(int axis, uint16_t place) const {
+    if (num_axes_ < kManyAxes) return place;
+    const auto alike = [](const Effect& a, const Effect& b) {
+      return a.uncut == b.uncut && a.copies == b.copies &&
+             a.reduced == b.reduced;
+    };
+    uint16_t kind = 0;
+    while (!std::equal(Effects(axis, kind), Effects(axis, kind + 1),
+                       Effects(axis, place), alike)) {
+      ++kind;
     }
-    const size_t edges = edges_.size();
-    bounds_.resize((num_axes_ + 1) * edges);
-    rest_.resize((num_axes_ + 1) * edges, 1);
-    for (int axis = num_axes_ - 1; axis >= 0; --axis) {
-      first_effect_[axis] = effects_.size();
-      double* rest = rest_.data() + axis * edges;
-      const double lag = cost_ == nullptr
-                             ? 0
-                             : 1 / cost_->bandwidth[axis] - 1 / top_bandwidth_;
-      for (uint16_t choice : candidates_[axis]) {
-        for (size_t e = 0; e < edges; ++e) {
-          effects_.push_back(EdgeBound::Of(space_, edges_[e], axis,
-                                           space_.choices()[choice], lag));
-          rest[e] = std::min(rest[e], effects_.back().share);
-        }
-      }
-      for (size_t e = 0; e < edges; ++e) rest[e] *= rest[edges + e];
-    }
-  }
-
-  // The least price of edge `e`, with `bound` from the first `depth` axes.
-  double EdgePrice(size_t e, const EdgeBound& bound, int depth) const {
-    const double rest = rest_[depth * edges_.size() + e];
-    const double bytes = edges_[e].bytes * bound.Receipt(rest, one_device_);
-    if (cost_ == nullptr || bytes <= 0) return bytes;
-    double wait = 0;
-    for (int axis : bound.crossed) wait = std::max(wait, cost_->latency[axis]);
-    return wait + bytes / top_bandwidth_ +
-           edges_[e].bytes * bound.copies * bound.delay;
-  }
-
-  // The least price once `axis` takes the candidate at `place`.
-  double LeastPrice(int axis, size_t place) {
-    const EdgeBound* before = Bounds(axis);
-    const EdgeBound* effects = Effects(axis, place);
-    double price = 0;
-    for (size_t e = 0; e < edges_.size(); ++e) {
-      price += EdgePrice(e, before[e] * effects[e], axis + 1);
-    }
-    return price;
+    return kind;
   }
 
   Router RouterOf(const Edge& edge) const {
@@ -132,121 +149,201 @@ class Search {
             cost_};
   }
 
-  // Whether the choices could win if each edge had the orders that suit it
-  // best. Many strategies lay an operand alike, so those prices are kept.
-  bool IsPromisingInSomeOrder() {
-    for (size_t e = 0; e < edges_.size(); ++e) {
-      const Edge& edge = edges_[e];
-      if (edge.fixed() == nullptr) continue;
-      const Layout used = space_.Used(strategy_, edge.tensor);
-      const auto [known, fresh] = least_prices_.try_emplace({e, used});
-      if (fresh) {
-        known->second = edge.LeastOverOrders(RouterOf(edge), used, floors_[e]);
-      }
-      floors_[e] = known->second;
-      if (!IsPromising(num_axes_, absl::c_accumulate(floors_, 0.0)))
-        return false;
-    }
-    return true;
-  }
-
-  // The least work once the first `depth` axes have chosen.
-  double LeastWork(int depth) const {
+  // The least work, if `axis` takes the candidate at `place`.
+  double LeastWork(const Node& node, int axis, int place) const {
     if (!count_work_) return 0;
     const Declaration& declaration = space_.declaration();
     double total = 0;
-    for (int s = 0; s < std::ssize(declaration.stages); ++s) {
-      const FactorSet factors = declaration.stages[s].factors;
+    for (const Stage& stage : declaration.stages) {
       double work = 1;
-      for (FactorSet rest = factors; rest != 0; rest &= rest - 1) {
+      for (FactorSet rest = stage.factors; rest != 0; rest &= rest - 1) {
         work *= static_cast<double>(
             declaration.factors[std::countr_zero(rest)].size);
       }
       const bool has_points = work > 0;
-      for (int axis = 0; axis < num_axes_; ++axis) {
-        const Choice& choice = space_.ChoiceOf(strategy_, axis);
-        const bool splits =
-            axis >= depth ? candidates_[axis].size() > 1
-                          : HasFactor(factors, choice.factor) ||
-                                HasFactor(factors, choice.scatter_factor());
-        if (splits) work /= mesh_.size(axis);
+      for (int a = 0; a < num_axes_; ++a) {
+        if (a == axis || node.count[a] == 1) {
+          const Choice& choice =
+              space_.choices()
+                  [candidates_[a][a == axis ? place
+                                            : options_[node.first[a]].place]];
+          if (!HasFactor(stage.factors, choice.factor) &&
+              !HasFactor(stage.factors, choice.scatter_factor())) {
+            continue;
+          }
+        }
+        work /= mesh_.size(a);
       }
       total += has_points ? std::max(work, 1.0) : 0;
     }
     return total;
   }
 
-  // Whether the first `depth` choices, at `price` or more, could still win.
-  bool IsPromising(int depth, double price) {
-    if (const int order = Compare(price, best_score_.price)) return order < 0;
-    if (const int order = Compare(LeastWork(depth), best_score_.work)) {
+  // Whether `axis` could still win with `option`.
+  bool IsPromising(const Node& node, int axis, Option option) const {
+    if (const int order = Compare(option.price, best_score_.price)) {
       return order < 0;
     }
-    uint64_t changed = 0;
+    Score least{option.price, LeastWork(node, axis, option.place)};
+    const Effect* effects = Effects(axis, option.place);
     for (size_t e = 0; e < edges_.size(); ++e) {
-      if (edges_[e].fixed() != nullptr && Bounds(depth)[e].changed) {
-        changed |= EdgeBit(e);
+      if (edges_[e].fixed() != nullptr &&
+          !(node.effects[e] | effects[e]).changed.empty()) {
+        least.changed |= EdgeBit(e);
       }
     }
-    if (changed != best_score_.changed) return changed < best_score_.changed;
-    const auto best = best_score_.places.begin();
-    return !std::lexicographical_compare(best, best + depth, places_.begin(),
-                                         places_.begin() + depth);
+    for (int a = 0; a < num_axes_; ++a) {
+      least.places[a] =
+          a == axis ? option.place : options_[node.first[a]].place;
+    }
+    return Beats(least, best_score_);
   }
 
-  void Descend(int axis) {
-    if (++nodes_ % 1024 == 0 && status_.ok()) status_ = CheckInterrupt();
-    if (axis == num_axes_) {
-      space_.SetDefaultOrders(strategy_);
-      floors_.resize(edges_.size());
-      for (size_t e = 0; e < edges_.size(); ++e) {
-        floors_[e] = EdgePrice(e, Bounds(axis)[e], axis);
+  // Drops the options of `axis` that cannot win, and gives the least price of
+  // the others.
+  double Narrow(Node& node, int axis) {
+    const size_t first = options_.size();
+    const size_t num_edges = edges_.size();
+    const double limit = best_score_.price * (1 + kTie);
+    double least = std::numeric_limits<double>::infinity();
+    for (size_t i = 0; i < node.count[axis]; ++i) {
+      Option option = options_[node.first[axis] + i];
+      option.price = 0;
+      const Effect* effects = Effects(axis, option.place);
+      for (size_t e = 0; e < num_edges && option.price <= limit; ++e) {
+        option.price += bound_(node.effects[e] | effects[e], edges_[e].bytes);
       }
-      const bool bounded = num_axes_ >= kManyAxes && NeedsEveryOrder();
-      if (!bounded || IsPromisingInSomeOrder()) PickOrder(0);
-      return;
+      if (!IsPromising(node, axis, option)) continue;
+      options_.push_back(option);
+      least = std::min(least, option.price);
     }
-    // The cheapest first, since a good strategy found early prunes the most.
-    absl::InlinedVector<std::pair<double, uint16_t>, 16> children;
-    for (size_t place = 0; place < candidates_[axis].size(); ++place) {
-      const double price = LeastPrice(axis, place);
-      if (Compare(price, best_score_.price) <= 0) {
-        children.emplace_back(price, place);
+    node.first[axis] = first;
+    node.count[axis] = options_.size() - first;
+    if (node.count[axis] > 0) TakeInOptions(node, axis);
+    return least;
+  }
+
+  // Adds to `node` what all the options of `axis` have in common.
+  void TakeInOptions(Node& node, int axis) const {
+    const Option* options = &options_[node.first[axis]];
+    for (size_t e = 0; e < edges_.size(); ++e) {
+      Effect certain = Effects(axis, options[0].place)[e];
+      for (size_t i = 1; i < node.count[axis]; ++i) {
+        certain = certain & Effects(axis, options[i].place)[e];
+      }
+      node.effects[e] = node.effects[e] | certain;
+    }
+    if (node.count[axis] == 1) node.open = node.open - AxisSet::Of(axis);
+  }
+
+  void Descend(Node node) {
+    if (++nodes_ % 256 == 0 && status_.ok()) status_ = CheckInterrupt();
+    int chosen = -1;
+    std::pair<bool, double> urgency;
+    for (int axis : node.open) {
+      const double least = Narrow(node, axis);
+      if (node.count[axis] == 0) return;
+      if (node.count[axis] == 1) continue;
+      const auto first = options_.begin() + node.first[axis];
+      const bool mixed = std::any_of(first, options_.end(), [&](Option option) {
+        return option.kind != first->kind;
+      });
+      if (chosen < 0 || std::pair(mixed, least) > urgency) {
+        chosen = axis;
+        urgency = {mixed, least};
       }
     }
-    absl::c_sort(children);
-    for (const auto& [price, place] : children) {
-      if (!status_.ok() || Compare(price, best_score_.price) > 0) return;
-      places_[axis] = place;
-      strategy_.choices[axis] = candidates_[axis][place];
-      for (size_t e = 0; e < edges_.size(); ++e) {
-        Bounds(axis + 1)[e] = Bounds(axis)[e] * Effects(axis, place)[e];
-      }
-      if (IsPromising(axis + 1, price)) Descend(axis + 1);
+    if (chosen < 0) return PickOrders(node);
+    Branch(node, chosen, urgency.first ? &Option::kind : &Option::place);
+  }
+
+  // Tries the options of `axis` in groups of equal `key`. The cheapest comes
+  // first, since a good strategy found early prunes the most.
+  void Branch(const Node& node, int axis, uint16_t Option::* key) {
+    const size_t end = options_.size();
+    const auto first = options_.begin() + node.first[axis];
+    absl::InlinedVector<Option, 16> rest(first, first + node.count[axis]);
+    while (!rest.empty() && status_.ok()) {
+      const Option cheapest =
+          *std::ranges::min_element(rest, {}, &Option::price);
+      if (Compare(cheapest.price, best_score_.price) > 0) return;
+      const auto takes = [&](const Option& option) {
+        if (option.*key != cheapest.*key) return false;
+        if (IsPromising(node, axis, option)) options_.push_back(option);
+        return true;
+      };
+      rest.erase(std::remove_if(rest.begin(), rest.end(), takes), rest.end());
+      if (options_.size() == end) continue;
+      Node child = node;
+      child.first[axis] = end;
+      child.count[axis] = options_.size() - end;
+      TakeInOptions(child, axis);
+      Descend(std::move(child));
+      options_.resize(end);
     }
+  }
+
+  // Every axis of `leaf` has chosen.
+  void PickOrders(const Node& leaf) {
+    for (int axis = 0; axis < num_axes_; ++axis) {
+      places_[axis] = options_[leaf.first[axis]].place;
+      strategy_.choices[axis] = candidates_[axis][places_[axis]];
+    }
+    space_.SetDefaultOrders(strategy_);
+    floors_.resize(edges_.size());
+    for (size_t e = 0; e < edges_.size(); ++e) {
+      floors_[e] = bound_(leaf.effects[e], edges_[e].bytes);
+    }
+    const bool bounded = num_axes_ >= kManyAxes && NeedsEveryOrder(leaf);
+    if (!bounded || IsPromisingInSomeOrder(leaf)) PickOrder(leaf, 0);
+  }
+
+  bool IsPromisingAtFloors(const Node& leaf) const {
+    return IsPromising(leaf, 0, {absl::c_accumulate(floors_, 0.0), places_[0]});
+  }
+
+  // Whether the choices could win if each edge had the orders that suit it
+  // best. Many strategies lay an operand alike, so those prices are kept.
+  bool IsPromisingInSomeOrder(const Node& leaf) {
+    for (size_t e = 0; e < edges_.size(); ++e) {
+      const Edge& edge = edges_[e];
+      if (edge.fixed() == nullptr) continue;
+      const Layout used = space_.Used(strategy_, edge.tensor);
+      const auto [known, fresh] = least_prices_.try_emplace({e, used});
+      if (fresh) {
+        known->second =
+            edge.LeastOverOrders(RouterOf(edge), used, floors_[e] * (1 + kTie));
+      }
+      floors_[e] = known->second;
+      if (!IsPromisingAtFloors(leaf)) return false;
+    }
+    return true;
   }
 
   // An order usually matters only by starting as some given layout does. It can
   // matter in other ways where a route has several steps to choose between.
-  bool NeedsEveryOrder() {
+  bool NeedsEveryOrder(const Node& leaf) const {
     if (cost_ != nullptr || space_.has_compound_dims()) return true;
     for (size_t e = 0; e < edges_.size(); ++e) {
       const Layout* pinned = edges_[e].target;
       if (pinned != nullptr &&
-          (!pinned->partial.empty() || Bounds(num_axes_)[e].terms > 1)) {
+          (!pinned->partial.empty() || !leaf.effects[e].reduced.empty())) {
         return true;
       }
     }
     return false;
   }
 
-  void PickOrder(int factor) {
+  // False once no further order can win.
+  bool PickOrder(const Node& leaf, int factor) {
     const int num_factors = static_cast<int>(strategy_.orders.size());
     while (factor < num_factors && strategy_.orders[factor].size() < 2)
       ++factor;
-    if (factor == num_factors) return Evaluate();
+    if (factor == num_factors) {
+      return !Evaluate(leaf) || IsPromisingAtFloors(leaf);
+    }
     absl::InlinedVector<AxisList, 8> orders;
-    if (NeedsEveryOrder()) {
+    if (NeedsEveryOrder(leaf)) {
       space_.ForEachOrder(strategy_, factor,
                           [&](AxisList order) { orders.push_back(order); });
     } else {
@@ -261,20 +358,21 @@ class Search {
         }
       }
     }
-    for (AxisList order : orders) {
+    return absl::c_all_of(orders, [&](AxisList order) {
       strategy_.orders[factor] = order;
-      PickOrder(factor + 1);
-    }
+      return PickOrder(leaf, factor + 1) && status_.ok();
+    });
   }
 
-  void Evaluate() {
-    if (++nodes_ % 1024 == 0 && status_.ok()) status_ = CheckInterrupt();
-    if (!status_.ok() || !space_.IsValid(strategy_)) return;
+  // Whether the present strategy has become the best.
+  bool Evaluate(const Node& leaf) {
+    if (++nodes_ % 256 == 0 && status_.ok()) status_ = CheckInterrupt();
+    if (!space_.IsValid(strategy_)) return false;
     Score score{.price = 0, .places = places_};
     for (size_t e = 0; e < edges_.size(); ++e) {
       const Edge& edge = edges_[e];
       const Layout* fixed = edge.fixed();
-      if (fixed == nullptr && !Bounds(num_axes_)[e].changed) continue;
+      if (fixed == nullptr && leaf.effects[e].changed.empty()) continue;
       const Layout used = space_.Used(strategy_, edge.tensor);
       if (fixed != nullptr && *fixed == used) continue;
       if (fixed != nullptr) score.changed |= EdgeBit(e);
@@ -285,16 +383,16 @@ class Search {
               : router.Price(space_.Made(strategy_, edge.tensor), used);
       const double least =
           std::accumulate(floors_.begin() + e + 1, floors_.end(), score.price);
-      if (Compare(least, best_score_.price) > 0) return;
+      if (Compare(least, best_score_.price) > 0) return false;
     }
     const int num_stages = static_cast<int>(space_.declaration().stages.size());
     for (int s = 0; count_work_ && s < num_stages; ++s) {
       score.work += space_.StageWork(strategy_, s);
     }
-    if (Beats(score, best_score_)) {
-      best_score_ = score;
-      best_ = strategy_;
-    }
+    if (!Beats(score, best_score_)) return false;
+    best_score_ = score;
+    best_ = strategy_;
+    return true;
   }
 
   static bool Beats(const Score& a, const Score& b) {
@@ -308,18 +406,14 @@ class Search {
   const CostModel* cost_;
   const bool count_work_;
   const int num_axes_;
-  const double one_device_ = 1.0 / mesh_.num_devices();
-  double top_bandwidth_ = 1;
+  const PriceBound bound_;
 
   absl::InlinedVector<Edge, 8> edges_;
   std::array<Candidates, kMaxMeshAxes> candidates_;
   // By axis, candidate and edge.
-  absl::InlinedVector<EdgeBound, 128> effects_;
+  absl::InlinedVector<Effect, 256> effects_;
   std::array<size_t, kMaxMeshAxes> first_effect_{};
-  // By depth and edge: the effect of the axes before, and the least share that
-  // the axes from there on can leave.
-  absl::InlinedVector<EdgeBound, 32> bounds_;
-  absl::InlinedVector<double, 32> rest_;
+  absl::InlinedVector<Option, 128> options_;  // A stack.
   // For the present choices: no order takes an edge's price below these.
   absl::InlinedVector<double, 8> floors_;
   // By edge and layout, as Edge::LeastOverOrders gave them.

@@ -51,8 +51,10 @@ class Mesh {
     return has_default_ids() ? rank : rep_->process_ids[rank];
   }
 
+  // How far apart the ranks of neighbours along `axis` are.
+  int stride(int axis) const { return rep_->strides[axis]; }
   int Coordinate(int rank, int axis) const {
-    return rank / rep_->strides[axis] % size(axis);
+    return rank / stride(axis) % size(axis);
   }
   // The ranks that differ from `rank` only along `axes`, ascending.
   std::vector<int> Group(int rank, AxisSet axes) const;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "shardwise/base/status.h"
 
@@ -31,12 +32,12 @@ absl::Status CostModel::CheckFor(const Mesh& mesh) const {
 double CostModel::Seconds(AxisSet axes, double bytes) const {
   if (bytes <= 0) return 0;
   double wait = 0;
-  double transfer = 0;
+  double slowest = std::numeric_limits<double>::infinity();
   for (int axis : axes) {
     wait = std::max(wait, latency[axis]);
-    transfer = std::max(transfer, bytes / bandwidth[axis]);
+    slowest = std::min(slowest, bandwidth[axis]);
   }
-  return wait + transfer;
+  return wait + bytes / slowest;
 }
 
 }  // namespace shardwise

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <vector>
 
 #include "shardwise/base/arithmetic.h"
 
@@ -36,13 +37,98 @@ std::pair<int64_t, int64_t> WantedAndHeld(absl::Span<const int64_t> shape,
     if (target.StartsWith(source)) {
       held *= size;
     } else if (source.StartsWith(target)) {
-      held *= size / mesh.Count(source.From(target.size()));
+      held *= FloorDiv(size, mesh.Count(source.From(target.size())));
     } else {
       held = 0;
     }
   }
   return {wanted, held};
 }
+
+// Finds the largest receipt on uneven shards, without visiting every rank. The
+// move uses no axis of size 1.
+class BusiestRank {
+ public:
+  BusiestRank(const TensorSpec& tensor, const Move& move)
+      : tensor_(tensor), mesh_(tensor.mesh()), move_(move) {
+    // A dim that both sides cut alike scales every receipt by the length of
+    // the shard, which is greatest at coordinate 0. Only the others count.
+    for (const Layout* layout : {&move.to, &move.from}) {
+      for (int d = 0; d < layout->num_dims; ++d) {
+        const AxisList source = move.from.dims[d];
+        const AxisList target = move.to.dims[d];
+        if (source == target) continue;
+        nested_ &= source.StartsWith(target) || target.StartsWith(source);
+        AddAxes(tensor.shape()[d], layout->dims[d]);
+      }
+    }
+  }
+
+  // Where the shards nest, a receipt depends on their lengths alone. Where they
+  // do not, one of the same ranks nearly always holds none of a largest shard,
+  // and the scan of all then ends at its first step.
+  int64_t Find() {
+    Visit(0, 0, /*every=*/false);
+    if (!nested_) Visit(0, 0, /*every=*/true);
+    return largest_;
+  }
+
+ private:
+  // Notes the coordinates at which chunks get shorter.
+  void AddAxes(int64_t size, AxisList axes) {
+    std::vector<int64_t> lengths = {size};
+    for (const int axis : axes) {
+      std::vector<int>& coordinates = telling_[axis];
+      if (coordinates.empty()) axes_.push_back(axis);
+      const int parts = mesh_.size(axis);
+      coordinates.insert(coordinates.end(), {0, 1, parts - 1});
+      std::vector<int64_t> inner;
+      for (const int64_t length : lengths) {
+        if (length == 0) continue;
+        const int64_t chunk = CeilDiv(length, parts);
+        const int full = static_cast<int>(length / chunk);
+        coordinates.insert(coordinates.end(), {std::min(full, parts - 1),
+                                               std::min(full + 1, parts - 1)});
+        inner.insert(inner.end(), {chunk, length % chunk});
+      }
+      lengths = Distinct(std::move(inner));
+      coordinates = Distinct(std::move(coordinates));
+    }
+  }
+
+  template <typename T>
+  static std::vector<T> Distinct(std::vector<T> values) {
+    std::ranges::sort(values);
+    values.erase(std::unique(values.begin(), values.end()), values.end());
+    return values;
+  }
+
+  // The axes from `depth` on are at 0, which gives the largest target shard.
+  void Visit(int depth, int rank, bool every) {
+    const int64_t most = SaturatingMultiply(
+        NumElements(ShardBox(tensor_.shape(), move_.to, mesh_, rank)),
+        int64_t{mesh_.Count(move_.reduced())} * SizeOf(tensor_.dtype()));
+    if (depth == axes_.size()) {
+      if (most <= largest_) return;
+      largest_ = std::max(largest_, ReceivedBytes(tensor_, move_, rank));
+      return;
+    }
+    const int axis = axes_[depth];
+    const int64_t count = every ? mesh_.size(axis) : std::ssize(telling_[axis]);
+    for (int i = 0; i < count && most > largest_; ++i) {
+      const int coordinate = every ? i : telling_[axis][i];
+      Visit(depth + 1, rank + coordinate * mesh_.stride(axis), every);
+    }
+  }
+
+  const TensorSpec& tensor_;
+  const Mesh& mesh_;
+  const Move move_;
+  AxisList axes_;  // The target's first, outermost first.
+  std::array<std::vector<int>, kMaxMeshAxes> telling_;  // Coordinates by axis.
+  bool nested_ = true;
+  int64_t largest_ = 0;
+};
 
 }  // namespace
 
@@ -100,27 +186,18 @@ int64_t LargestReceipt(const TensorSpec& tensor, const Move& move) {
   const Mesh& mesh = tensor.mesh();
   const Layout from = move.from.Only(mesh.wide_axes());
   const Layout to = move.to.Only(mesh.wide_axes());
-  // A dim that both sides cut alike scales every receipt by the length of the
-  // shard, which is greatest at coordinate 0. Only the other dims need a
-  // search.
-  AxisSet searched;
-  bool even = true;
   for (int d = 0; d < from.num_dims; ++d) {
-    if (from.dims[d] == to.dims[d]) continue;
-    searched |= from.dims[d].ToSet() | to.dims[d].ToSet();
-    even = even && tensor.shape()[d] % mesh.Count(from.dims[d]) == 0 &&
-           tensor.shape()[d] % mesh.Count(to.dims[d]) == 0;
+    const int64_t size = tensor.shape()[d];
+    if (from.dims[d] != to.dims[d] &&
+        !(Divides(mesh.Count(from.dims[d]), size) &&
+          Divides(mesh.Count(to.dims[d]), size))) {
+      return BusiestRank(tensor, {move.kind, from, to, move.axes}).Find();
+    }
   }
-  if (even) {
-    const auto [wanted, held] = WantedAndHeld(tensor.shape(), mesh, from, to);
-    return SaturatingMultiply(Receipt(wanted, held, mesh.Count(move.reduced())),
-                              SizeOf(tensor.dtype()));
-  }
-  int64_t largest = 0;
-  for (int rank : mesh.Group(0, searched)) {
-    largest = std::max(largest, ReceivedBytes(tensor, move, rank));
-  }
-  return largest;
+  const auto [wanted, held] = WantedAndHeld(tensor.shape(), mesh, from, to);
+  return SaturatingMultiply(
+      Receipt(wanted, held, mesh.Count(from.partial - to.partial)),
+      SizeOf(tensor.dtype()));
 }
 
 }  // namespace shardwise

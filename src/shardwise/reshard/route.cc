@@ -30,7 +30,7 @@ double Router::StepPrice(const Layout& from, const Layout& to) const {
 void Router::Extend(Route& route, const Layout& from, const Layout& to) const {
   if (from == to) return;
   route.price += StepPrice(from, to);
-  route.stops.push_back(to);
+  if (keeps_stops_) route.stops.push_back(to);
 }
 
 // Lets `axis` cut a dim of `layout` that it divides. After `preferred_dim`, the
@@ -40,14 +40,11 @@ bool Router::SplitEvenly(Layout& layout, int axis, int preferred_dim,
   int best = -1;
   int best_score = 0;
   for (int d = 0; d < layout.num_dims; ++d) {
-    if (shape_[d] % mesh_.Count(layout.dims[d].ToSet() | AxisSet::Of(axis)) !=
-        0) {
-      continue;
-    }
     const int score = d == preferred_dim                          ? 3
                       : layout.dims[d].StartsWith(source.dims[d]) ? 2
                                                                   : 1;
-    if (score > best_score) {
+    if (score > best_score &&
+        Divides(mesh_.Count(layout.dims[d]) * mesh_.size(axis), shape_[d])) {
       best = d;
       best_score = score;
     }
@@ -127,12 +124,14 @@ Router::Route Router::ByFastAxes(const Layout& from, const Layout& to,
 Router::Route Router::Transfer(const Layout& from, const Layout& to) const {
   Route best = Direct(from, to);
   if (cost_ == nullptr || best.price == 0) return best;
+  unsigned tried = 1;  // A bit for each size of `fast`, which fixes the set.
   for (int slow : mesh_.wide_axes()) {
     AxisSet fast;
     for (int axis : mesh_.wide_axes()) {
       if (cost_->bandwidth[axis] > cost_->bandwidth[slow]) fast.insert(axis);
     }
-    if (fast.empty()) continue;
+    if ((tried >> fast.size() & 1) != 0) continue;
+    tried |= 1U << fast.size();
     Route route = ByFastAxes(from, to, fast);
     if (route.price < best.price) best = std::move(route);
   }
@@ -170,7 +169,7 @@ Router::Route Router::Find(const Layout& from, const Layout& to) const {
   }
   if (padded.dims == from.dims) return last;
   Route first = Find(padded, to);
-  first.stops.insert(first.stops.begin(), padded);
+  if (keeps_stops_) first.stops.insert(first.stops.begin(), padded);
   return first.price < last.price ? std::move(first) : std::move(last);
 }
 
@@ -252,7 +251,10 @@ std::vector<Move> Router::Moves(const Layout& from, const Layout& to) const {
   std::vector<Move> moves;
   if (from == to) return moves;
   Layout last = from.Only(mesh_.wide_axes());
-  for (const Layout& stop : Find(last, to.Only(mesh_.wide_axes())).stops) {
+  Router keeping = *this;
+  keeping.keeps_stops_ = true;
+  for (const Layout& stop :
+       keeping.Find(last, to.Only(mesh_.wide_axes())).stops) {
     AddMoves(last, stop, moves);
     last = stop;
   }

@@ -4,7 +4,6 @@
 
 #include <vector>
 
-#include "absl/container/inlined_vector.h"
 #include "shardwise/reshard/cost_model.h"
 #include "shardwise/reshard/move.h"
 
@@ -29,7 +28,7 @@ class Router {
   // The layouts after the first, each one step from the last, and their price.
   // None uses an axis of size 1.
   struct Route {
-    absl::InlinedVector<Layout, 4> stops;
+    std::vector<Layout> stops;  // Left empty unless `keeps_stops_`.
     double price = 0;
   };
 
@@ -51,6 +50,7 @@ class Router {
   int element_size_;
   const Mesh& mesh_;
   const CostModel* cost_;
+  bool keeps_stops_ = false;
 };
 
 }  // namespace shardwise
