@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <csignal>
 #include <cstdlib>
@@ -44,7 +45,19 @@ struct Job {
   std::atomic<int64_t> next = 0;
 };
 
-// Idle workers sleep rather than spin, which leaves the cores to BLAS.
+// Waking a thread takes longer than many a kernel, and an op's kernels come in
+// quick succession. A longer spin would take the cores from BLAS.
+template <typename Done>
+void Await(std::unique_lock<std::mutex>& lock, std::condition_variable& signal,
+           const Done& done) {
+  const auto end =
+      std::chrono::steady_clock::now() + std::chrono::microseconds(150);
+  lock.unlock();
+  while (!done() && std::chrono::steady_clock::now() < end) sched_yield();
+  lock.lock();
+  signal.wait(lock, done);
+}
+
 class Pool {
  public:
   int threads() const { return threads_; }
@@ -62,7 +75,7 @@ class Pool {
     job.Work();
     std::unique_lock lock(mutex_);
     seats_ = 0;
-    done_.wait(lock, [this] { return working_ == 0; });
+    Await(lock, done_, [this] { return working_ == 0; });
     taken_ = false;
   }
 
@@ -86,7 +99,7 @@ class Pool {
     Pool& pool = *static_cast<Pool*>(self);
     std::unique_lock lock(pool.mutex_);
     while (true) {
-      pool.wake_.wait(lock, [&] { return pool.seats_ > 0; });
+      Await(lock, pool.wake_, [&] { return pool.seats_ > 0; });
       --pool.seats_;
       ++pool.working_;
       Job& job = *pool.job_;
@@ -105,8 +118,9 @@ class Pool {
   std::condition_variable wake_;
   std::condition_variable done_;
   Job* job_ = nullptr;
-  int seats_ = 0;  // How many more workers may join the job.
-  int working_ = 0;
+  // These two are also read without it, by those who spin.
+  std::atomic<int> seats_ = 0;  // How many more workers may join the job.
+  std::atomic<int> working_ = 0;
 };
 
 // Never freed, since workers wait on it until the process ends.

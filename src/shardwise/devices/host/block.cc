@@ -12,8 +12,6 @@ HWY_BEFORE_NAMESPACE();
 namespace shardwise::host::HWY_NAMESPACE {
 namespace {
 
-using Floats = hn::ScalableTag<float>;
-
 // Highway 1.0 truncates to bfloat16, and without F16C it neither rounds to
 // float16 nor keeps its infinities. So it is trusted only with that hardware.
 template <typename H>
@@ -28,10 +26,7 @@ void FromHalf(const H* from, float* to, int64_t n) {
     for (constexpr int64_t kLanes = hn::MaxLanes(d); i + kLanes <= n;
          i += kLanes) {
       if constexpr (std::is_same_v<H, BFloat16>) {
-        const auto bits =
-            hn::LoadU(hn::Rebind<uint16_t, Floats>(), &from[i].bits);
-        const auto wide = hn::PromoteTo(hn::RebindToUnsigned<Floats>(), bits);
-        hn::StoreU(hn::BitCast(d, hn::ShiftLeft<16>(wide)), d, to + i);
+        hn::StoreU(LoadFloats(from + i), d, to + i);
       } else {
         const auto* halves = reinterpret_cast<const hwy::float16_t*>(from + i);
         const hn::Rebind<hwy::float16_t, Floats> dh;
@@ -40,18 +35,6 @@ void FromHalf(const H* from, float* to, int64_t n) {
     }
   }
   for (; i < n; ++i) to[i] = from[i].value();
-}
-
-// The bits of the nearest bfloat16, in the low half of each lane.
-HWY_INLINE auto RoundToBFloat16(Vec<Floats> x) {
-  const hn::RebindToUnsigned<Floats> du;
-  const auto bits = hn::BitCast(du, x);
-  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(du, 1));
-  const auto rounded = hn::Add(hn::Add(bits, hn::Set(du, 0x7FFF)), odd);
-  const auto quiet = hn::Or(bits, hn::Set(du, 0x400000));
-  const auto chosen =
-      hn::IfThenElse(hn::RebindMask(du, hn::Eq(x, x)), rounded, quiet);
-  return hn::BitCast(hn::RebindToSigned<Floats>(), hn::ShiftRight<16>(chosen));
 }
 
 template <typename H>
@@ -63,8 +46,7 @@ void ToHalf(const float* from, H* to, int64_t n) {
          i += kLanes) {
       const auto x = hn::LoadU(d, from + i);
       if constexpr (std::is_same_v<H, BFloat16>) {
-        const hn::Rebind<uint16_t, Floats> dh;
-        hn::StoreU(hn::DemoteTo(dh, RoundToBFloat16(x)), dh, &to[i].bits);
+        StoreFloats(x, to + i);
       } else {
         const hn::Rebind<hwy::float16_t, Floats> dh;
         hn::StoreU(hn::DemoteTo(dh, x), dh,

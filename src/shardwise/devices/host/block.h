@@ -17,6 +17,19 @@ inline constexpr int kBlockBytes = 4096;
 using BlockFunction = void (*)(const void* const* inputs, void* out, int64_t n,
                                const double* constants);
 
+// A formula for one common way in which its operands lie, which needs no
+// buffers: the inputs in `scalars` are one float32 each, and the others are
+// dense runs of one dtype. `n` is a multiple of kShortcutUnit. Its results are
+// bitwise those of the general form.
+struct Shortcut {
+  unsigned scalars = 0;  // A bit for each input.
+  BlockFunction float32 = nullptr;
+  BlockFunction widening_bfloat16 = nullptr;  // It makes float32.
+  BlockFunction bfloat16 = nullptr;
+};
+
+inline constexpr int kShortcutUnit = 16;
+
 // One function in each type of arithmetic, and null in those that it lacks.
 struct Formula {
   template <typename T>
@@ -30,6 +43,7 @@ struct Formula {
   BlockFunction float32 = nullptr;
   BlockFunction int32 = nullptr;
   BlockFunction int64 = nullptr;
+  Shortcut shortcut;
 };
 
 struct Reducer {

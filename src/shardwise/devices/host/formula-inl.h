@@ -53,6 +53,39 @@ HWY_INLINE Vec<D> Times(D d, Vec<D> a, Vec<D> b) {
   }
 }
 
+using Floats = hn::ScalableTag<float>;
+
+HWY_INLINE Vec<Floats> LoadFloats(const float* from) {
+  return hn::LoadU(Floats(), from);
+}
+
+HWY_INLINE Vec<Floats> LoadFloats(const BFloat16* from) {
+  const auto bits = hn::LoadU(hn::Rebind<uint16_t, Floats>(), &from->bits);
+  const auto wide = hn::PromoteTo(hn::RebindToUnsigned<Floats>(), bits);
+  return hn::BitCast(Floats(), hn::ShiftLeft<16>(wide));
+}
+
+// The bits of the nearest bfloat16, in the low half of each lane.
+HWY_INLINE auto RoundToBFloat16(Vec<Floats> x) {
+  const hn::RebindToUnsigned<Floats> du;
+  const auto bits = hn::BitCast(du, x);
+  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(du, 1));
+  const auto rounded = hn::Add(hn::Add(bits, hn::Set(du, 0x7FFF)), odd);
+  const auto quiet = hn::Or(bits, hn::Set(du, 0x400000));
+  const auto chosen =
+      hn::IfThenElse(hn::RebindMask(du, hn::Eq(x, x)), rounded, quiet);
+  return hn::BitCast(hn::RebindToSigned<Floats>(), hn::ShiftRight<16>(chosen));
+}
+
+HWY_INLINE void StoreFloats(Vec<Floats> x, float* to) {
+  hn::StoreU(x, Floats(), to);
+}
+
+HWY_INLINE void StoreFloats(Vec<Floats> x, BFloat16* to) {
+  const hn::Rebind<uint16_t, Floats> dh;
+  hn::StoreU(hn::DemoteTo(dh, RoundToBFloat16(x)), dh, &to->bits);
+}
+
 template <class Function, typename T, typename... Inputs>
 HWY_NOINLINE HWY_FLATTEN void ApplyToVectors(int64_t n, Constants constants,
                                              T* out, const Inputs*... inputs) {
@@ -94,6 +127,48 @@ constexpr Formula OnFloats() {
   constexpr auto kEach = std::make_index_sequence<kInputs>();
   return {kInputs, ApplyIn<Function, double>(kEach),
           ApplyIn<Function, float>(kEach)};
+}
+
+template <typename From, bool kScalar>
+HWY_INLINE Vec<Floats> LoadInput(const void* input, int64_t i) {
+  if constexpr (kScalar) {
+    return hn::Set(Floats(), *static_cast<const float*>(input));
+  } else {
+    return LoadFloats(static_cast<const From*>(input) + i);
+  }
+}
+
+template <class Function, typename From, typename To, unsigned kScalars,
+          size_t... kInput>
+HWY_FLATTEN void ApplyShortcut(const void* const* inputs, void* out, int64_t n,
+                               const double* constants) {
+  // Copies, which the compiler knows that no store changes.
+  const void* const from[] = {inputs[kInput]...};
+  const Constants unchanging = constants;
+  To* HWY_RESTRICT to = static_cast<To*>(out);
+  const Floats d;
+  for (int64_t i = 0; i < n; i += hn::Lanes(d)) {
+    StoreFloats(Function::Of(d, unchanging,
+                             LoadInput<From, (kScalars >> kInput & 1) != 0>(
+                                 from[kInput], i)...),
+                to + i);
+  }
+}
+
+template <class Function, unsigned kScalars, size_t... kInput>
+constexpr Shortcut ShortcutOf(std::index_sequence<kInput...> /*inputs*/) {
+  return {kScalars, ApplyShortcut<Function, float, float, kScalars, kInput...>,
+          ApplyShortcut<Function, BFloat16, float, kScalars, kInput...>,
+          ApplyShortcut<Function, BFloat16, BFloat16, kScalars, kInput...>};
+}
+
+// OnFloats, with a shortcut for when the inputs numbered kScalar are broadcast.
+template <class Function, int kInputs, int... kScalar>
+constexpr Formula OnRows() {
+  Formula formula = OnFloats<Function, kInputs>();
+  formula.shortcut = ShortcutOf<Function, (0U | ... | (1U << kScalar))>(
+      std::make_index_sequence<kInputs>());
+  return formula;
 }
 
 template <class Function, int kInputs>

@@ -117,6 +117,24 @@ struct Schedule {
   int64_t steps = 0;
 };
 
+// The formula's shortcut, if the inputs lie along `inner` as that wants.
+const Shortcut* ShortcutFor(const Loop& loop, const Formula* formula,
+                            const LoopDim& inner) {
+  const DType dtype = loop.inputs[0].dtype;
+  if (formula == nullptr || formula->shortcut.float32 == nullptr ||
+      (dtype != DType::kFloat32 && dtype != DType::kBFloat16)) {
+    return nullptr;
+  }
+  for (int i = 0; i < formula->num_inputs; ++i) {
+    const bool fits =
+        (formula->shortcut.scalars >> i & 1) != 0
+            ? inner.strides[i] == 0
+            : inner.strides[i] == 1 && loop.inputs[i].dtype == dtype;
+    if (!fits) return nullptr;
+  }
+  return &formula->shortcut;
+}
+
 // One thread's share of a loop, computed in T.
 template <typename T>
 class Worker {
@@ -138,6 +156,11 @@ class Worker {
   void Run(T* direct) {
     alignas(64) T buffer[kPanelBlocks * kBlock<T>];
     T* total = direct != nullptr ? direct + at_[kOutput] : buffer;
+    if (schedule_.terms == 1 && HasShortcut(size_) && from_bfloat16_ &&
+        loop_.output_dtype == DType::kBFloat16) {
+      return TakeShortcut(shortcut_->bfloat16, at_, size_,
+                          static_cast<BFloat16*>(loop_.output) + at_[kOutput]);
+    }
     if (schedule_.terms == 1) {
       return Store(blocks_, Evaluate(at_, size_, total), size_, loop_,
                    at_[kOutput]);
@@ -211,11 +234,37 @@ class Worker {
     }
   }
 
+  bool HasShortcut(int64_t n) const {
+    return shortcut_ != nullptr && n % kShortcutUnit == 0;
+  }
+
+  void TakeShortcut(BlockFunction function, const Offsets& at, int64_t n,
+                    void* out) const {
+    const void* inputs[kMaxInputs];
+    float scalars[kMaxInputs];
+    for (int i = 0; i < body_.formula->num_inputs; ++i) {
+      const LoopInput& input = loop_.inputs[i];
+      VisitDType(input.dtype, [&]<typename From>(From) {
+        const From* from = static_cast<const From*>(input.data) + at[i];
+        scalars[i] = Convert<float>(*from);
+        inputs[i] = from;
+      });
+      if ((shortcut_->scalars >> i & 1) != 0) inputs[i] = &scalars[i];
+    }
+    function(inputs, out, n, body_.constants);
+  }
+
   // Like Load, it returns `out` or memory that already holds the values.
   const T* Evaluate(const Offsets& at, int64_t n, T* out) {
     const Offsets& strides = schedule_.inner.strides;
     if (body_.formula == nullptr) {
       return Load(blocks_, loop_.inputs[0], at[0], strides[0], n, out);
+    }
+    if (HasShortcut(n)) {
+      TakeShortcut(
+          from_bfloat16_ ? shortcut_->widening_bfloat16 : shortcut_->float32,
+          at, n, out);
+      return out;
     }
     for (int i = 0; i < body_.formula->num_inputs; ++i) {
       // A broadcast input is often where the last block left it.
@@ -237,6 +286,9 @@ class Worker {
   const Schedule& schedule_;
   const Blocks& blocks_ = BestBlocks();
   const Reducer& reducer_ = ReducerFor(blocks_, body_.reduce);
+  const Shortcut* shortcut_ =
+      ShortcutFor(loop_, body_.formula, schedule_.inner);
+  const bool from_bfloat16_ = loop_.inputs[0].dtype == DType::kBFloat16;
   Offsets at_{};      // Where the task starts.
   int64_t size_ = 1;  // How many elements it makes.
   const void* inputs_[kMaxInputs] = {};

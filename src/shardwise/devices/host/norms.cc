@@ -60,22 +60,22 @@ using enum Need;
 
 constexpr LoopKernel kKernels[] = {
     {.name = "sum_squares",
-     .formula = OnFloats<Square, 1>(),
+     .formula = OnRows<Square, 1>(),
      .reduce = Reduce::kSum},
     {.name = "inv_rms", .formula = OnFloats<InvRms, 1>(), .num_constants = 2},
     {.name = "rms_scale",
-     .formula = OnFloats<RmsScale, 4>(),
+     .formula = OnRows<RmsScale, 4, 1, 3>(),
      .needs = {kGiven, kGiven, kOrOne, kOrZero}},
     {.name = "rms_dot",
-     .formula = OnFloats<Triple, 3>(),
+     .formula = OnRows<Triple, 3>(),
      .needs = {kGiven, kOrOne, kGiven},
      .reduce = Reduce::kSum},
     {.name = "rms_input_grad",
-     .formula = OnFloats<RmsInputGrad, 6>(),
+     .formula = OnRows<RmsInputGrad, 6, 2, 4, 5>(),
      .needs = {kGiven, kOrOne, kGiven, kGiven, kGiven, kOrZero},
      .num_constants = 1},
     {.name = "rms_weight_grad",
-     .formula = OnFloats<Triple, 3>(),
+     .formula = OnRows<Triple, 3, 1>(),
      .reduce = Reduce::kSum},
 };
 
