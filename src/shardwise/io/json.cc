@@ -49,8 +49,7 @@ struct TrackingIterator {
 // Takes nlohmann's SAX events, whose names these are.
 class Builder {
  public:
-  Builder(const Position& position, int64_t& values)
-      : position_(position), values_(values) {}
+  explicit Builder(const Position& position) : position_(position) {}
 
   bool null() { return Add({}); }
   bool boolean(bool flag) { return Add({flag}); }
@@ -112,10 +111,6 @@ class Builder {
   }
 
   bool Add(Json json) {
-    if (++values_ > kMaxJsonValues) {
-      return Fail(TooLarge("the text is past the size limit of ",
-                           kMaxJsonValues, " values; use the binary format"));
-    }
     if (json.line == 0) json.line = position_.token_line;
     if (open_.empty()) {
       root_ = std::move(json);
@@ -146,7 +141,6 @@ class Builder {
   }
 
   const Position& position_;
-  int64_t& values_;
   std::vector<Container> open_;
   Json root_;
   absl::Status status_;
@@ -282,6 +276,26 @@ class Writer {
   std::string text_;
 };
 
+// Counts without parsing, since the values take many times the text's memory.
+bool HasTooManyValues(absl::string_view text) {
+  if (std::ssize(text) <= kMaxJsonValues) return false;
+  int64_t values = 0;
+  bool in_word = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    const bool word =
+        absl::ascii_isalnum(c) || c == '.' || c == '-' || c == '+';
+    if (c == '"' || c == '[' || c == '{' || (word && !in_word)) ++values;
+    if (c == ':') --values;  // The string before it was a key.
+    in_word = word;
+    if (c != '"') continue;
+    for (++i; i < text.size() && text[i] != '"' && text[i] != '\n'; ++i) {
+      if (text[i] == '\\') ++i;
+    }
+  }
+  return values > kMaxJsonValues;
+}
+
 }  // namespace
 
 bool Json::is_null() const { return value.index() == 0; }
@@ -298,14 +312,17 @@ const Json* Json::Find(absl::string_view key) const {
 std::vector<absl::StatusOr<Json>> ParseJsonValues(absl::string_view text,
                                                   int line) {
   std::vector<absl::StatusOr<Json>> parsed;
-  int64_t values = 0;
+  if (HasTooManyValues(text)) {
+    return {TooLarge("the text is past the size limit of ", kMaxJsonValues,
+                     " values; use the binary format")};
+  }
   size_t counted = 0;
   for (size_t start = NextToken(text, 0); start < text.size();) {
     line += static_cast<int>(
         std::count(text.begin() + counted, text.begin() + start, '\n'));
     counted = start;
     Position position{start, line, line};
-    Builder builder(position, values);
+    Builder builder(position);
     nlohmann::json::sax_parse(
         TrackingIterator{text.data() + start, &position},
         TrackingIterator{text.data() + text.size(), &position}, &builder,
@@ -315,8 +332,7 @@ std::vector<absl::StatusOr<Json>> ParseJsonValues(absl::string_view text,
     if (!json.ok()) {
       // The rest of a broken array is no list of values.
       const bool whole = parsed.empty() && text[start] == '[';
-      next = whole || values > kMaxJsonValues ? text.size()
-                                              : NextRecord(text, start);
+      next = whole ? text.size() : NextRecord(text, start);
       if (position.offset > next) {
         json = AtLine(line,
                       Invalid("broken JSON: what starts here is not closed"));
