@@ -25,5 +25,28 @@ install(FILES cmake/shardwise-config.cmake ${shardwise_version_file}
         DESTINATION ${shardwise_config_folder} ${shardwise_cpp_component})
 install(EXPORT shardwise-targets NAMESPACE shardwise:: DESTINATION ${shardwise_config_folder}
         ${shardwise_cpp_component})
-install(DIRECTORY src/shardwise TYPE INCLUDE ${shardwise_cpp_component}
-        FILES_MATCHING PATTERN "*.h" PATTERN "*.inc")
+
+# The public headers and what they include. The engine's own stay behind, and so can change.
+set(pending shardwise.h rule/rule.h verify/reference.h exec/module.h devices/registry.h
+            devices/host/host_device.h devices/host/kernel.h devices/native/driver.h)
+set(installed)
+while(pending)
+  list(POP_FRONT pending header)
+  if(header IN_LIST installed)
+    continue()
+  endif()
+  list(APPEND installed ${header})
+  cmake_path(GET header PARENT_PATH folder)
+  set(path ${PROJECT_SOURCE_DIR}/src/shardwise/${header})
+  install(FILES ${path} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/shardwise/${folder}
+          ${shardwise_cpp_component})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
+  file(STRINGS ${path} includes REGEX "^#include \"shardwise/")
+  list(TRANSFORM includes REPLACE "^#include \"shardwise/([^\"]+)\".*" "\\1")
+  list(APPEND pending ${includes})
+endwhile()
+# The kernels, for a vendor's compiler.
+install(FILES src/shardwise/devices/normal_tail.h
+        DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/shardwise/devices ${shardwise_cpp_component})
+install(DIRECTORY src/shardwise/devices/native/kernels
+        DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/shardwise/devices/native ${shardwise_cpp_component})

@@ -5,7 +5,12 @@
 namespace shardwise::python {
 namespace {
 
-py::module_ Helpers() { return py::module_::import("shardwise._arrays"); }
+py::module_ Helpers() {
+  PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<py::module_>
+      stored;
+  const auto import = [] { return py::module_::import("shardwise._arrays"); };
+  return stored.call_once_and_store_result(import).get_stored();
+}
 
 }  // namespace
 

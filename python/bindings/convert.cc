@@ -54,6 +54,11 @@ int64_t ToInt(py::handle value, absl::string_view what) {
   return result;
 }
 
+bool ToBool(py::handle value, absl::string_view what) {
+  if (!IsBool(value)) RaiseWrongType(what, "True or False", value);
+  return value.cast<bool>();
+}
+
 double ToFloat(py::handle value, absl::string_view what) {
   if (IsBool(value) || !py::hasattr(value, "__float__")) {
     RaiseWrongType(what, "a number", value);
@@ -211,12 +216,20 @@ py::dict FromAttrs(const Attrs& attrs) {
 
 py::object Named(const std::vector<std::string>& names,
                  const py::object& values) {
-  PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<py::object> type;
-  const auto import = [] {
-    return py::module_::import("shardwise._operands").attr("Operands");
+  struct Parts {
+    py::object type =
+        py::module_::import("shardwise._operands").attr("Operands");
+    py::object key = Steal(PyUnicode_InternFromString("_names"));
   };
-  return type.call_once_and_store_result(import).get_stored()(values,
-                                                              TupleOf(names));
+  PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<Parts> stored;
+  const auto& [type, key] =
+      stored.call_once_and_store_result([] { return Parts(); }).get_stored();
+  // What Operands.__new__ does. Calling it would cost a fifth of an inference.
+  py::object operands =
+      Steal(PyTuple_Type.tp_new(reinterpret_cast<PyTypeObject*>(type.ptr()),
+                                py::make_tuple(values).ptr(), nullptr));
+  py::setattr(operands, key, TupleOf(names));
+  return operands;
 }
 
 }  // namespace shardwise::python

@@ -13,6 +13,7 @@ namespace shardwise::python {
 
 // A bool is not an integer here.
 int64_t ToInt(py::handle value, absl::string_view what);
+bool ToBool(py::handle value, absl::string_view what);
 double ToFloat(py::handle value, absl::string_view what);
 std::string ToText(py::handle value, absl::string_view what);
 // Any ordered iterable but a string, a mapping or a set.
@@ -58,8 +59,10 @@ py::object Named(const std::vector<std::string>& names,
 template <typename Range>
 py::tuple TupleOf(const Range& values) {
   py::tuple tuple(std::size(values));
-  size_t i = 0;
-  for (const auto& value : values) tuple[i++] = py::cast(value);
+  Py_ssize_t i = 0;
+  for (const auto& value : values) {
+    PyTuple_SET_ITEM(tuple.ptr(), i++, py::cast(value).release().ptr());
+  }
   return tuple;
 }
 

@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "python/bindings/convert.h"
+#include "shardwise/graph/flow.h"
 #include "shardwise/graph/graph.h"
 #include "shardwise/infer/infer.h"
 #include "shardwise/io/graph_document.h"

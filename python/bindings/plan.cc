@@ -3,6 +3,7 @@
 #include "python/bindings/convert.h"
 #include "shardwise/io/document.h"
 #include "shardwise/io/explain.h"
+#include "shardwise/io/phrases.h"
 
 namespace shardwise::python {
 namespace {

@@ -110,8 +110,9 @@ std::function<absl::Status(int64_t, int64_t)> ToProgress(py::handle callback) {
 
 Report VerifySubject(py::handle subject, py::handle device, py::handle mesh,
                      py::handle dtype, py::handle seed, py::handle shapes,
-                     py::handle progress) {
-  const VerifyOptions options{ToBackend(device), ToSeed(seed)};
+                     py::handle progress, py::handle shrink) {
+  const VerifyOptions options{ToBackend(device), ToSeed(seed),
+                              ToBool(shrink, "shrink")};
   if (py::isinstance<py::str>(subject)) {
     const std::string op = ToText(subject, "op");
     const SweepOptions sweep{ToMeshes(mesh),
@@ -300,8 +301,11 @@ reduction's identity.)");
   module.def(
       "verify", &VerifySubject, "plan_or_op_name"_a, py::kw_only(),
       "device"_a = "host", "mesh"_a = none, "dtype"_a = none, "seed"_a = 0,
-      "shapes"_a = none, "progress"_a = none,
+      "shapes"_a = none, "progress"_a = none, "shrink"_a = false,
       R"(Runs a plan on hostile inputs, against the unsharded op in float64.
+
+With shrink, a large plan runs on smaller tensors, and if need be on fewer devices,
+with the same layouts and uneven splits. The report's notes say what changed.
 
 An op's name sweeps all its strategies, with even, uneven and empty shards, on
 mesh (one or several) and in dtype. shapes is some of "small", "aligned" and

@@ -307,6 +307,7 @@ def verify(
     seed: int = 0,
     shapes: str | Sequence[str] | None = None,
     progress: Callable[[int, int], object] | None = None,
+    shrink: bool = False,
 ) -> Report: ...
 def check_claim(
     op: str | Callable[..., object],

@@ -1,6 +1,7 @@
 // The public C++ API. Inference needs only shardwise::infer, Explain, requests,
 // files, dumps and pictures need shardwise::io, and Run, Verify and CheckClaim
-// need shardwise::exec.
+// need shardwise::exec. docs/cpp.md lists the names that are public, and the
+// headers for ops and devices of your own.
 #ifndef SHARDWISE_SHARDWISE_H_
 #define SHARDWISE_SHARDWISE_H_
 
@@ -12,7 +13,6 @@
 #include "shardwise/io/graph_document.h"
 #include "shardwise/io/picture.h"
 #include "shardwise/layout/tensor_spec.h"
-#include "shardwise/rule/rule.h"
 #include "shardwise/verify/report_document.h"
 #include "shardwise/verify/verify.h"
 // IWYU pragma: end_exports

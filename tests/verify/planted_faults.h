@@ -20,6 +20,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "shardwise/infer/infer.h"
+#include "shardwise/infer/plan_source.h"
 #include "shardwise/verify/verify.h"
 
 namespace shardwise {
@@ -57,7 +58,8 @@ PlantedFault Plant(std::string name, const Plan& sound, std::string tensor,
   builder.program() = sound.source().program();
   edit(builder);
   return {std::move(name), sound,
-          Plan(sound.source().summary(), builder.program()), std::move(tensor)};
+          MakePlan(sound.source().summary(), builder.program()),
+          std::move(tensor)};
 }
 
 // Drops the step of this kind. Its readers get what it would have read.

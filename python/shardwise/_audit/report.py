@@ -39,7 +39,7 @@ class Case:
     """Of an example: the input arrays on which it failed, rank by rank, as lists."""
 
     @property
-    def call(self) -> str:
+    def _call(self) -> str:
         attrs = ", ".join(f"{name}={value!r}" for name, value in self.attrs.items())
         return self.op + f"({attrs})" * bool(attrs) + " reverse" * (self.direction == "backward")
 
@@ -49,7 +49,7 @@ class Case:
 
         mesh = next(spec for spec in self.given if spec).mesh
         lines = [
-            f"{self.verdict}: {self.call} on mesh {'x'.join(map(str, mesh.shape))}",
+            f"{self.verdict}: {self._call} on mesh {'x'.join(map(str, mesh.shape))}",
             f"given  {listed(self.given)}",
         ]
         if self.outputs:

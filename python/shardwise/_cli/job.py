@@ -124,6 +124,7 @@ OPTIONS = {
         _choice("precision", GEMM_PRECISIONS), "MODE", "highest (the default) or fast"
     ),
     STRIDE_FLAG: _Option(_switch, "0|1", "Paddle's flag (default on XPU: 0)"),
+    "shrink": _Option(_switch, None, "check a large plan on smaller tensors, laid out alike"),
     "seed": _Option(_whole, "N", "of the inputs (default: a request's own, or 0)"),
     "output": _Option(_one, "FILE", "write the report there, as JSON if it is named so"),
     "junit": _Option(_one, "FILE", "write the report there, as JUnit XML"),

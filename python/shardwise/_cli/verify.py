@@ -42,7 +42,7 @@ def _check(document: Document, device: Device, job: Job) -> Report:
     seed = job.get("seed", request.get("seed", 0))
     if request.get("claim"):
         return check_claim(*document.claim(), device=device, seed=seed)
-    return verify(document.plan(), device=device, seed=seed)
+    return verify(document.plan(), device=device, seed=seed, shrink=job.get("shrink", False))
 
 
 def _gap(subject: str, device: Device, dtype: str, gap: str) -> Report:

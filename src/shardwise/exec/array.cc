@@ -30,12 +30,6 @@ bool IsOneRun(const Shape& shape, const Box& box) {
   return true;
 }
 
-int64_t FirstElement(const Box& box, const Shape& strides) {
-  int64_t offset = 0;
-  for (size_t d = 0; d < box.size(); ++d) offset += box[d].start * strides[d];
-  return offset;
-}
-
 template <typename From, typename To>
 void ConvertAll(const From* from, To* to, int64_t count) {
   ParallelFor(count, sizeof(From) + sizeof(To), [=](int64_t i, int64_t end) {
@@ -91,24 +85,35 @@ absl::StatusOr<Array> Array::Slice(const Box& box) const {
     return Invalid("a slice of shape ", ShapeText(shape),
                    " reaches outside an array of shape ", ShapeText(shape_));
   }
-  const Shape strides = DenseStrides(shape_);
-  std::byte* first = data_.get() + FirstElement(box, strides) * SizeOf(dtype_);
-  if (IsOneRun(shape_, box)) {
-    return Array(dtype_, std::move(shape), {data_, first}, /*borrowed=*/true);
+  if (std::optional<Array> run = RunAt(box)) {
+    run->borrowed_ = true;
+    return *std::move(run);
   }
   SW_ASSIGN_OR_RETURN(Array part, Allocate(dtype_, shape));
-  StridedCopy(SizeOf(dtype_), shape, first, strides, part.mutable_data(),
-              DenseStrides(shape));
+  StridedCopy(SizeOf(dtype_), shape, At(box), DenseStrides(shape_),
+              part.mutable_data(), DenseStrides(shape));
   return part;
 }
 
+std::optional<Array> Array::RunAt(const Box& box) const {
+  if (NumElements(box) == 0 || !IsOneRun(shape_, box)) return std::nullopt;
+  return Array(dtype_, ShapeOf(box), {data_, const_cast<std::byte*>(At(box))},
+               borrowed_);
+}
+
+const std::byte* Array::At(const Box& box) const {
+  int64_t offset = 0;
+  for (size_t d = 0; d < box.size(); ++d) {
+    offset = offset * shape_[d] + box[d].start;
+  }
+  return data() + offset * SizeOf(dtype_);
+}
+
 void Array::Assign(const Box& box, const Array& part) {
-  if (part.size() == 0) return;
+  if (part.size() == 0 || part.data() == At(box)) return;
   const Shape shape = ShapeOf(box);
-  const Shape strides = DenseStrides(shape_);
   StridedCopy(SizeOf(dtype_), shape, part.data(), DenseStrides(shape),
-              mutable_data() + FirstElement(box, strides) * SizeOf(dtype_),
-              strides);
+              const_cast<std::byte*>(At(box)), DenseStrides(shape_));
 }
 
 absl::StatusOr<Array> Array::Clone() const {

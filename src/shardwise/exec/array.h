@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -43,7 +44,11 @@ class Array {
   Array Reshaped(Shape shape) const;
   // The elements in `box`: borrowed if they lie in one run, else copied.
   absl::StatusOr<Array> Slice(const Box& box) const;
-  // Overwrites `box` with `part`, which has its shape.
+  // The elements in `box` themselves, if they are some and lie in one run.
+  std::optional<Array> RunAt(const Box& box) const;
+  // The first element in `box`, which is not empty.
+  const std::byte* At(const Box& box) const;
+  // Overwrites `box` with `part`, which has its shape and may be there already.
   void Assign(const Box& box, const Array& part);
   absl::StatusOr<Array> Clone() const;
   std::vector<double> ToDoubles() const;

@@ -112,6 +112,17 @@ class Device {
                                              int64_t size) = 0;
   // Nothing writes to an uploaded buffer, so it may keep `array`'s memory.
   virtual absl::StatusOr<BufferPtr> Upload(int rank, const Array& array) = 0;
+  // Upload and Allocate for the part `box` of a global array. A device that
+  // works in host memory may use the array's own.
+  virtual absl::StatusOr<BufferPtr> UploadPart(int rank, const Array& array,
+                                               const Box& box) {
+    const absl::StatusOr<Array> part = array.Slice(box);
+    return part.ok() ? Upload(rank, *part) : part.status();
+  }
+  virtual absl::StatusOr<BufferPtr> AllocatePart(int rank, const Array& array,
+                                                 const Box& box) {
+    return Allocate(rank, array.dtype(), NumElements(box));
+  }
   // A flat array that is not borrowed. Nothing writes to the buffer afterwards.
   virtual absl::StatusOr<Array> Download(const BufferPtr& buffer) = 0;
 
@@ -127,6 +138,9 @@ class Device {
                                const BufferPtr& result) = 0;
   virtual absl::Status Launch(const KernelCall& call) = 0;
   virtual absl::Status Synchronize() = 0;
+
+  // Whether several threads may launch `kernel` at once, for different ranks.
+  virtual bool IsReentrant(absl::string_view /*kernel*/) const { return false; }
 
   // Whether it was asked to run `op` whole, by a fused kernel.
   virtual bool Fuses(absl::string_view /*op*/) const { return false; }

@@ -7,7 +7,8 @@
 #include "shardwise/base/interrupt.h"
 #include "shardwise/base/status.h"
 #include "shardwise/exec/mover.h"
-#include "shardwise/io/explain.h"
+#include "shardwise/exec/parallel.h"
+#include "shardwise/io/phrases.h"
 
 namespace shardwise {
 namespace {
@@ -63,18 +64,45 @@ class Executor {
     return absl::StrCat("step ", i + 1, " (", StepText(program_.steps[i]), ")");
   }
 
+  const Array* GlobalOf(int slot) const {
+    if (options_.globals.empty()) return nullptr;
+    const std::optional<Array>& global = options_.globals[slot];
+    return global ? &*global : nullptr;
+  }
+
   absl::Status Upload(ShardSource inputs) {
     for (size_t i = 0; i < program_.inputs.size(); ++i) {
-      if (program_.inputs[i] == kAbsent) continue;
-      Buffers& buffers = slots_[program_.inputs[i]];
+      const int slot = program_.inputs[i];
+      if (slot == kAbsent) continue;
+      Buffers& buffers = slots_[slot];
       buffers.resize(mesh_.num_devices());
       for (int rank : ranks_) {
+        const int card = options_.first_rank + rank;
+        if (const Array* global = GlobalOf(slot)) {
+          SW_ASSIGN_OR_RETURN(
+              buffers[rank],
+              device_.UploadPart(card, *global,
+                                 program_.slots[slot].spec.LocalSlices(rank)));
+          continue;
+        }
         SW_ASSIGN_OR_RETURN(const Array shard, inputs(i, rank));
-        SW_ASSIGN_OR_RETURN(buffers[rank],
-                            device_.Upload(options_.first_rank + rank, shard));
+        SW_ASSIGN_OR_RETURN(buffers[rank], device_.Upload(card, shard));
       }
     }
     return absl::OkStatus();
+  }
+
+  // Only the first replica is made in the global array: no two ranks share.
+  absl::StatusOr<BufferPtr> Allocate(const Step& step, int rank,
+                                     const Shape& shape) {
+    const int card = options_.first_rank + rank;
+    const Array* global = GlobalOf(step.writes);
+    if (global != nullptr &&
+        mesh_.IndexInGroup(
+            rank, mesh_.wide_axes() - step.target.layout().used_axes()) == 0) {
+      return device_.AllocatePart(card, *global, step.target.LocalSlices(rank));
+    }
+    return device_.Allocate(card, step.target.dtype(), NumElements(shape));
   }
 
   absl::StatusOr<Shards> Download(int slot) {
@@ -187,9 +215,7 @@ class Executor {
     made.resize(mesh_.num_devices());
     call.rank = options_.first_rank + rank;
     Describe(step.writes, rank, call.output);
-    SW_ASSIGN_OR_RETURN(made[rank],
-                        device_.Allocate(call.rank, step.target.dtype(),
-                                         NumElements(call.output.shape)));
+    SW_ASSIGN_OR_RETURN(made[rank], Allocate(step, rank, call.output.shape));
     call.output.buffer = made[rank];
     for (size_t i = 0; i < call.inputs.size(); ++i) {
       if (call.stage->inputs[i] == kAbsent) continue;
@@ -227,19 +253,56 @@ class Executor {
     return absl::OkStatus();
   }
 
+  absl::Status OnRank(int rank, const absl::Status& status) const {
+    if (status.ok()) return status;
+    return WithContext(status,
+                       absl::StrCat("rank ", rank, " on ", device_.Card(rank)));
+  }
+
+  // A rank's share of the step's memory traffic, if the ranks had better run
+  // side by side than each on all threads, and otherwise 0.
+  int64_t WorkSideBySide(const Step& step) const {
+    if (ranks_.size() == 1) return 0;
+    int64_t bytes = step.target.LocalBytes(0);
+    for (int slot : step.reads) {
+      if (slot != kAbsent) bytes += program_.slots[slot].spec.LocalBytes(0);
+    }
+    return bytes < 16 * kParallelWork &&
+                   bytes * std::ssize(ranks_) >= kParallelWork &&
+                   device_.IsReentrant(step.kernel)
+               ? bytes
+               : 0;
+  }
+
+  absl::Status RunSideBySide(const Step& step, int64_t work) {
+    std::vector<KernelCall> calls;
+    for (int rank : ranks_) {
+      SW_RETURN_IF_ERROR(Aim(step, rank, calls.emplace_back(CallFor(step))));
+      if (calls.back().output.buffer->size() == 0) calls.pop_back();
+    }
+    std::vector<absl::Status> statuses(calls.size());
+    ParallelFor(std::ssize(calls), work, [&](int64_t i, int64_t end) {
+      for (; i < end; ++i) statuses[i] = device_.Launch(calls[i]);
+    });
+    for (size_t i = 0; i < calls.size(); ++i) {
+      SW_RETURN_IF_ERROR(OnRank(calls[i].rank, statuses[i]));
+      Count(calls[i]);
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status RunKernels(absl::Span<const Step> steps) {
     const bool may_fuse = MayFuse(steps);
+    if (const int64_t work = may_fuse ? 0 : WorkSideBySide(steps[0])) {
+      return RunSideBySide(steps[0], work);
+    }
     std::vector<KernelCall> calls;
     for (const Step& step : steps) calls.push_back(CallFor(step));
     for (int rank : ranks_) {
       for (size_t i = 0; i < steps.size(); ++i) {
         SW_RETURN_IF_ERROR(Aim(steps[i], rank, calls[i]));
       }
-      const absl::Status status = Launch(calls, may_fuse);
-      if (!status.ok()) {
-        return WithContext(status, absl::StrCat("rank ", calls[0].rank, " on ",
-                                                device_.Card(calls[0].rank)));
-      }
+      SW_RETURN_IF_ERROR(OnRank(calls[0].rank, Launch(calls, may_fuse)));
       if (calls[0].output.buffer->size() > 1024) {
         SW_RETURN_IF_ERROR(CheckInterrupt());
       }

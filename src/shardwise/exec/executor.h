@@ -3,6 +3,7 @@
 #define SHARDWISE_EXEC_EXECUTOR_H_
 
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -27,6 +28,9 @@ struct ExecuteOptions {
   // Added to each rank on the device, to run a one-device program on any card.
   int first_rank = 0;
   Coverage* coverage = nullptr;  // Counts what this process ran.
+  // Global arrays, by slot, for slots that are not partial. An input's takes
+  // the place of the ShardSource, and a result's shards may be made in it.
+  absl::Span<const std::optional<Array>> globals;
 };
 
 // The shard of one input, by its index, for one rank.

@@ -23,32 +23,22 @@ absl::Status CheckReduction(const Slot& slot) {
       reduce == Reduce::kAvg ? "floats; use sum" : "bool; use max or min");
 }
 
-absl::Status CheckStep(const Program& program, const Step& step,
-                       const Device& device) {
-  if (step.kind == StepKind::kKernel) {
-    const bool reads = !step.reads.empty() && step.reads[0] != kAbsent;
-    const DType dtype =
-        program.slots[reads ? step.reads[0] : step.writes].spec.dtype();
-    if (device.Supports(step.kernel, dtype)) return absl::OkStatus();
-    return absl::UnimplementedError(
-        absl::StrCat("device ", device.name(), " has no kernel ",
-                     Quoted(step.kernel), " for ", Name(dtype)));
-  }
-  const int64_t pairs =
-      int64_t{program.mesh.num_devices()} * program.mesh.Count(step.axes);
-  if (!Communicates(step.kind) || pairs <= kMaxExecutedPairs) {
-    return absl::OkStatus();
-  }
-  return TooLarge(Name(step.kind), " of ", Printable(step.tensor), " links ",
-                  pairs, " pairs of ranks, past the limit of ",
-                  kMaxExecutedPairs, " that can be run; use a smaller mesh");
+absl::Status CheckKernel(const Program& program, const Step& step,
+                         const Device& device) {
+  const bool reads = !step.reads.empty() && step.reads[0] != kAbsent;
+  const DType dtype =
+      program.slots[reads ? step.reads[0] : step.writes].spec.dtype();
+  if (device.Supports(step.kernel, dtype)) return absl::OkStatus();
+  return absl::UnimplementedError(
+      absl::StrCat("device ", device.name(), " has no kernel ",
+                   Quoted(step.kernel), " for ", Name(dtype)));
 }
 
 }  // namespace
 
 double MemoryLimit() {
-  double limit = static_cast<double>(sysconf(_SC_PHYS_PAGES)) *
-                 static_cast<double>(sysconf(_SC_PAGESIZE));
+  const auto page = static_cast<double>(sysconf(_SC_PAGESIZE));
+  double limit = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * page;
   for (const char* path : {"/sys/fs/cgroup/memory.max",
                            "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
     double bytes = 0;
@@ -56,7 +46,13 @@ double MemoryLimit() {
   }
   rlimit address_space{};
   if (getrlimit(RLIMIT_AS, &address_space) == 0) {
-    limit = std::min(limit, static_cast<double>(address_space.rlim_cur));
+    // Libraries and the stacks of threads take up much of a small one. OpenBLAS
+    // maps 128 MiB more at its first product, and hangs if it cannot.
+    double pages = 0;
+    std::ifstream("/proc/self/statm") >> pages;
+    const double taken = pages * page + 0x1p27 + 0x1p25;
+    limit = std::clamp(static_cast<double>(address_space.rlim_cur) - taken, 0.0,
+                       limit);
   }
   return limit;
 }
@@ -94,20 +90,33 @@ double ExecutionBytes(const Program& program, const Backend& backend) {
   return bytes;
 }
 
+absl::Status CheckRanks(const Program& program) {
+  const Mesh& mesh = program.mesh;
+  if (mesh.num_devices() > kMaxExecutedDevices) {
+    return TooLarge("mesh ", mesh.ToString(), " has ", mesh.num_devices(),
+                    " devices, past the limit of ", kMaxExecutedDevices,
+                    " that can be run; use a smaller mesh");
+  }
+  for (const Step& step : program.steps) {
+    const int64_t pairs = int64_t{mesh.num_devices()} * mesh.Count(step.axes);
+    if (!Communicates(step.kind) || pairs <= kMaxExecutedPairs) continue;
+    return TooLarge(Name(step.kind), " of ", Printable(step.tensor), " links ",
+                    pairs, " pairs of ranks, past the limit of ",
+                    kMaxExecutedPairs, " that can be run; use a smaller mesh");
+  }
+  return absl::OkStatus();
+}
+
 namespace {
 
 absl::Status CheckHere(const Program& program, const Backend& backend) {
-  if (program.mesh.num_devices() > kMaxExecutedDevices) {
-    return TooLarge("mesh ", program.mesh.ToString(), " has ",
-                    program.mesh.num_devices(), " devices, past the limit of ",
-                    kMaxExecutedDevices,
-                    " that can be run; use a smaller mesh");
-  }
+  SW_RETURN_IF_ERROR(CheckRanks(program));
   SW_RETURN_IF_ERROR(backend.communicator->CheckMesh(program.mesh));
   for (const Slot& slot : program.slots)
     SW_RETURN_IF_ERROR(CheckReduction(slot));
   for (const Step& step : program.steps) {
-    SW_RETURN_IF_ERROR(CheckStep(program, step, *backend.device));
+    if (step.kind != StepKind::kKernel) continue;
+    SW_RETURN_IF_ERROR(CheckKernel(program, step, *backend.device));
   }
   return CheckMemory(ExecutionBytes(program, backend), "running the plan");
 }

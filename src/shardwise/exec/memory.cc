@@ -14,11 +14,12 @@ namespace {
 constexpr size_t kAlignment = 64;
 constexpr size_t kHugePage = size_t{2} << 20;
 
-// AddressSanitizer watches only what comes from malloc.
-#ifdef ABSL_HAVE_ADDRESS_SANITIZER
-constexpr size_t kMapFrom = size_t{1} << 36;
-#else
 constexpr size_t kMapFrom = size_t{256} << 10;
+
+#ifdef ABSL_HAVE_ADDRESS_SANITIZER
+constexpr bool kSanitized = true;
+#else
+constexpr bool kSanitized = false;
 #endif
 
 std::byte* AlignUp(void* address, size_t alignment) {
@@ -106,6 +107,16 @@ SpareMappings& Spare() {
 std::shared_ptr<std::byte> AllocateBytes(int64_t bytes) {
   if (bytes < 0) return nullptr;
   const auto size = static_cast<size_t>(bytes);
+  if constexpr (kSanitized) {
+    // AddressSanitizer guards the ends of what malloc gave, so there is no
+    // slack.
+    void* data = nullptr;
+    if (size > size_t{1} << 36 ||
+        posix_memalign(&data, kAlignment, size) != 0) {
+      return nullptr;
+    }
+    return {static_cast<std::byte*>(data), std::free};
+  }
   if (size < kMapFrom) {
     // aligned_alloc would miss malloc's per-thread cache.
     void* base = std::malloc(size + kAlignment);

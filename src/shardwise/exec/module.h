@@ -15,7 +15,7 @@
 //
 // The number in its name rises when Device or Communicator changes, so that a
 // module built against older headers is refused.
-#define SHARDWISE_MODULE_ENTRY shardwise_module_1
+#define SHARDWISE_MODULE_ENTRY shardwise_module_2
 #define SHARDWISE_MODULE()                                               \
   static absl::Status StartModule();                                     \
   extern "C" [[gnu::visibility("default")]] void SHARDWISE_MODULE_ENTRY( \

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "shardwise/graph/graph.h"
 #include "shardwise/infer/strategy.h"
 
 namespace shardwise {
@@ -77,6 +78,13 @@ inline constexpr absl::string_view kGradSuffix = ".grad";
 // the inputs that want one become outputs. With `regather` the backward pass
 // shares no reshard of an input or an annotated tensor with the forward pass.
 absl::Status AddBackward(Flow& flow, bool regather);
+
+// Refuses a `layout` that does not fit the tensor `name` of `type`.
+absl::Status CheckAnnotation(const std::string& name, const TensorSpec& type,
+                             const DistAttr& layout);
+
+// As for a graph, from a copy of its flow.
+absl::StatusOr<Plan> Propagate(Flow flow, const PropagateOptions& options);
 
 }  // namespace shardwise
 

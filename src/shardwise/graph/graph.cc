@@ -6,6 +6,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "shardwise/base/status.h"
+#include "shardwise/graph/flow.h"
 #include "shardwise/infer/infer.h"
 #include "shardwise/layout/placements.h"
 
@@ -21,6 +22,16 @@ absl::Status CheckAnnotation(const std::string& name, const TensorSpec& type,
   return WithContext(TensorSpec::Create(type.shape(), layout).status(),
                      context);
 }
+
+Graph::OwnedFlow::OwnedFlow(Flow flow)
+    : shared_ptr(std::make_shared<Flow>(std::move(flow))) {}
+
+Graph::OwnedFlow::OwnedFlow(const OwnedFlow& other) : OwnedFlow(*other) {}
+
+Graph::Graph(Mesh mesh, PropagateOptions options)
+    : flow_(Flow(std::move(mesh))), options_(std::move(options)) {}
+
+const Mesh& Graph::mesh() const { return flow_->mesh; }
 
 absl::Status Graph::CheckNewName(const std::string& name) const {
   if (name.empty()) return Invalid("a tensor's name cannot be empty");
@@ -41,8 +52,8 @@ absl::StatusOr<int> Graph::Find(absl::string_view tensor) const {
   if (const auto found = ids_.find(tensor); found != ids_.end())
     return found->second;
   std::vector<std::string> names;
-  names.reserve(flow_.tensors.size());
-  for (const FlowTensor& known : flow_.tensors) names.push_back(known.name);
+  names.reserve(flow_->tensors.size());
+  for (const FlowTensor& known : flow_->tensors) names.push_back(known.name);
   return UnknownName("tensor", tensor, names);
 }
 
@@ -56,9 +67,9 @@ absl::Status Graph::AddInput(Input input) {
                    ", which has no gradient");
   }
   const int id =
-      flow_.AddTensor(input.name, flow_.AddType(input.shape, input.dtype));
-  flow_.tensors[id].wants_grad = input.grad;
-  flow_.inputs.push_back(id);
+      flow_->AddTensor(input.name, flow_->AddType(input.shape, input.dtype));
+  flow_->tensors[id].wants_grad = input.grad;
+  flow_->inputs.push_back(id);
   ids_[input.name] = id;
   inputs_.push_back(std::move(input));
   return absl::OkStatus();
@@ -75,17 +86,17 @@ absl::StatusOr<TensorIds> Graph::Connect(const Node& node) {
     if (inputs.size() != 1 || inputs[0] == kAbsent || !node.attrs.empty()) {
       return Invalid("reshard takes one input and no attributes");
     }
-    return TensorIds{flow_.AddCopy(inputs[0], node.name)};
+    return TensorIds{flow_->AddCopy(inputs[0], node.name)};
   }
   SW_ASSIGN_OR_RETURN(const int call,
-                      flow_.AddCall(node.op, inputs, node.attrs));
-  const auto& [space, types] = flow_.calls[call];
+                      flow_->AddCall(node.op, inputs, node.attrs));
+  const auto& [space, types] = flow_->calls[call];
   for (size_t i = 1; i < types.size(); ++i) {
     if (types[i] == kAbsent) continue;
     SW_RETURN_IF_ERROR(CheckNewName(absl::StrCat(
         node.name, ".", OperandName(space->call().op->outputs, i))));
   }
-  return flow_.AddNode(call, node.name, inputs).outputs;
+  return flow_->AddNode(call, node.name, inputs).outputs;
 }
 
 absl::StatusOr<std::vector<std::string>> Graph::AddNode(Node node) {
@@ -94,7 +105,7 @@ absl::StatusOr<std::vector<std::string>> Graph::AddNode(Node node) {
     return WithContext(results.status(), "node " + Quoted(node.name));
   std::vector<std::string> names;
   for (int id : *results) {
-    names.push_back(id == kAbsent ? "" : flow_.tensors[id].name);
+    names.push_back(id == kAbsent ? "" : flow_->tensors[id].name);
     if (id != kAbsent) ids_[names.back()] = id;
   }
   nodes_.push_back(std::move(node));
@@ -143,15 +154,15 @@ absl::Status Graph::AddNodes(std::vector<Node> nodes) {
 absl::StatusOr<TensorSpec> Graph::TypeOf(const std::string& tensor) const {
   SW_ASSIGN_OR_RETURN(const int id,
                       Find(absl::StripSuffix(tensor, kGradSuffix)));
-  return flow_.TypeOf(id);
+  return flow_->TypeOf(id);
 }
 
 absl::Status Graph::Annotate(const std::string& tensor,
                              const DistAttr& layout) {
   SW_ASSIGN_OR_RETURN(const int id,
                       Find(absl::StripSuffix(tensor, kGradSuffix)));
-  SW_RETURN_IF_ERROR(CheckAnnotation(tensor, flow_.TypeOf(id), layout));
-  FlowTensor& annotated = flow_.tensors[id];
+  SW_RETURN_IF_ERROR(CheckAnnotation(tensor, flow_->TypeOf(id), layout));
+  FlowTensor& annotated = flow_->tensors[id];
   std::optional<Layout>& slot = annotated.name == tensor
                                     ? annotated.annotation
                                     : annotated.grad_annotation;
@@ -177,7 +188,7 @@ absl::Status Graph::Annotate(const std::string& tensor,
 }
 
 absl::Status Graph::AddOutputs(const std::vector<std::string>& tensors) {
-  std::vector<int> outputs = flow_.outputs;
+  std::vector<int> outputs = flow_->outputs;
   for (const std::string& tensor : tensors) {
     const absl::StatusOr<int> id = Find(tensor);
     if (!id.ok()) return WithContext(id.status(), "the graph's outputs");
@@ -186,7 +197,7 @@ absl::Status Graph::AddOutputs(const std::vector<std::string>& tensors) {
     }
     outputs.push_back(*id);
   }
-  flow_.outputs = std::move(outputs);
+  flow_->outputs = std::move(outputs);
   outputs_.insert(outputs_.end(), tensors.begin(), tensors.end());
   return absl::OkStatus();
 }

@@ -2,14 +2,17 @@
 #ifndef SHARDWISE_GRAPH_GRAPH_H_
 #define SHARDWISE_GRAPH_GRAPH_H_
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "shardwise/graph/flow.h"
+#include "absl/container/flat_hash_map.h"
 #include "shardwise/infer/plan.h"
 
 namespace shardwise {
+
+class Flow;
 
 inline constexpr int kMaxGraphTensors = 1 << 20;
 
@@ -35,8 +38,8 @@ class Graph {
     std::string name;
     Shape shape;
     DType dtype = DType::kFloat32;
-    bool grad =
-        false;  // The backward pass gives its gradient, as for a weight.
+    // The backward pass gives its gradient, as for a weight.
+    bool grad = false;
 
     bool operator==(const Input&) const = default;
   };
@@ -59,8 +62,7 @@ class Graph {
     bool operator==(const Annotation&) const = default;
   };
 
-  explicit Graph(Mesh mesh, PropagateOptions options = {})
-      : flow_(std::move(mesh)), options_(std::move(options)) {}
+  explicit Graph(Mesh mesh, PropagateOptions options = {});
 
   absl::Status AddInput(Input input);
   // The names of its results, in the op's order, empty for an absent one.
@@ -77,24 +79,35 @@ class Graph {
   absl::StatusOr<TensorSpec> TypeOf(const std::string& tensor) const;
   bool Has(absl::string_view tensor) const { return ids_.contains(tensor); }
 
-  const Mesh& mesh() const { return flow_.mesh; }
+  const Mesh& mesh() const;
   const std::vector<Input>& inputs() const { return inputs_; }
   const std::vector<Node>& nodes() const { return nodes_; }
   const std::vector<Annotation>& annotations() const { return annotations_; }
   const std::vector<std::string>& outputs() const { return outputs_; }
   // How to plan it, unless Propagate is told otherwise.
   const PropagateOptions& options() const { return options_; }
-  // For the engine.
-  const Flow& flow() const { return flow_; }
+  // For the engine alone.
+  const Flow& flow() const { return *flow_; }
 
   bool operator==(const Graph& other) const;
 
  private:
+  // A Flow by value, behind a pointer that keeps its header private.
+  struct OwnedFlow : std::shared_ptr<Flow> {
+    explicit OwnedFlow(Flow flow);
+    OwnedFlow(const OwnedFlow& other);
+    OwnedFlow(OwnedFlow&&) = default;
+    OwnedFlow& operator=(OwnedFlow other) {
+      swap(other);
+      return *this;
+    }
+  };
+
   absl::Status CheckNewName(const std::string& name) const;
   absl::StatusOr<int> Find(absl::string_view tensor) const;
   absl::StatusOr<TensorIds> Connect(const Node& node);
 
-  Flow flow_;
+  OwnedFlow flow_;
   PropagateOptions options_;
   absl::flat_hash_map<std::string, int> ids_;
   std::vector<Input> inputs_;
@@ -102,10 +115,6 @@ class Graph {
   std::vector<Annotation> annotations_;
   std::vector<std::string> outputs_;
 };
-
-// Refuses a `layout` that does not fit the tensor `name` of `type`.
-absl::Status CheckAnnotation(const std::string& name, const TensorSpec& type,
-                             const DistAttr& layout);
 
 // The op name that a plan from Propagate has.
 inline constexpr absl::string_view kGraphOp = "graph";
@@ -115,8 +124,6 @@ inline constexpr absl::string_view kGraphOp = "graph";
 absl::StatusOr<Plan> Propagate(const Graph& graph);
 absl::StatusOr<Plan> Propagate(const Graph& graph,
                                const PropagateOptions& options);
-// The same from a copy of `graph.flow()`.
-absl::StatusOr<Plan> Propagate(Flow flow, const PropagateOptions& options);
 
 }  // namespace shardwise
 

@@ -3,6 +3,7 @@
 #include "shardwise/base/status.h"
 #include "shardwise/graph/graph.h"
 #include "shardwise/graph/placed_flow.h"
+#include "shardwise/infer/plan_source.h"
 #include "shardwise/infer/reasons.h"
 #include "shardwise/layout/placements.h"
 
@@ -74,14 +75,12 @@ void DropUnusedNodes(Flow& flow) {
   std::erase_if(flow.nodes, is_unused);
 }
 
-// Whether figures might overflow, even with every device sending every tensor.
-bool IsHuge(const Flow& flow) {
+// Or more.
+double BytesOfAll(const Flow& flow) {
   double bytes = 0;
   for (const TensorSpec& type : flow.types)
     bytes += static_cast<double>(type.LocalBytes(0));
-  return bytes * static_cast<double>(flow.tensors.size()) *
-             flow.mesh.num_devices() >
-         0x1p58;
+  return bytes * static_cast<double>(flow.tensors.size());
 }
 
 }  // namespace
@@ -103,12 +102,12 @@ absl::StatusOr<Plan> Propagate(Flow flow, const PropagateOptions& options) {
   SW_ASSIGN_OR_RETURN(Solution solution,
                       Solve(flow, network, options.strict,
                             options.cost ? &*options.cost : nullptr));
-  const bool huge = IsHuge(flow);
+  const Mesh mesh = flow.mesh;
+  const double bytes = BytesOfAll(flow);
   const auto source = std::make_shared<const GraphPlan>(PlacedFlow{
       std::move(flow), std::move(network), std::move(solution), options.cost});
   if (options.strict) {
     if (const std::optional<Step>& step = source->unasked()) {
-      const Mesh& mesh = step->target.mesh();
       return Invalid(
           "strict mode: tensor ", Quoted(step->tensor), " needs ",
           Name(step->kind), " over ", AxesText(mesh, step->axes), " from ",
@@ -119,8 +118,7 @@ absl::StatusOr<Plan> Propagate(Flow flow, const PropagateOptions& options) {
           "layout yet, annotate it: a gradient goes by '<tensor>.grad'");
     }
   }
-  if (huge) return CheckFigures(Plan(source));
-  return Plan(source);
+  return CheckFigures(Plan(source), mesh, bytes);
 }
 
 }  // namespace shardwise

@@ -4,6 +4,7 @@
 #include "absl/strings/match.h"
 #include "shardwise/base/status.h"
 #include "shardwise/infer/op_plan.h"
+#include "shardwise/infer/plan_source.h"
 #include "shardwise/infer/search.h"
 #include "shardwise/rule/gradient.h"
 
@@ -23,13 +24,15 @@ void AddReductions(const Specs& specs, Reductions& reductions) {
 absl::StatusOr<std::shared_ptr<const StrategySpace>> MakeSpace(
     absl::string_view op, const Specs& inputs, const Specs& outputs,
     const Attrs& attrs, const std::optional<CostModel>& cost,
-    Reductions carried) {
+    Reductions carried, bool for_ids = false) {
   SW_ASSIGN_OR_RETURN(OpCall call, Declare(op, inputs, attrs));
   SW_RETURN_IF_ERROR(CheckOutputs(call, outputs));
   if (cost) SW_RETURN_IF_ERROR(WithContext(cost->CheckFor(call.mesh), op));
   AddReductions(outputs, carried);
   SW_ASSIGN_OR_RETURN(StrategySpace space,
-                      StrategySpace::Create(std::move(call), carried));
+                      for_ids
+                          ? StrategySpace::CreateForIds(std::move(call))
+                          : StrategySpace::Create(std::move(call), carried));
   return std::make_shared<const StrategySpace>(std::move(space));
 }
 
@@ -40,12 +43,8 @@ absl::StatusOr<Plan> InferForward(absl::string_view op, Specs inputs,
   auto& [pinned, id, cost] = options;
   Reductions carried;
   AddReductions(inputs, carried);
-  if (!id.empty()) {
-    carried = {Reduce::kAvg,  Reduce::kMax, Reduce::kMin,
-               Reduce::kProd, Reduce::kAny, Reduce::kAll};
-  }
-  SW_ASSIGN_OR_RETURN(auto space,
-                      MakeSpace(op, inputs, pinned, attrs, cost, carried));
+  SW_ASSIGN_OR_RETURN(auto space, MakeSpace(op, inputs, pinned, attrs, cost,
+                                            carried, !id.empty()));
   SW_ASSIGN_OR_RETURN(Strategy strategy,
                       id.empty() ? SearchForward(*space, inputs, pinned,
                                                  cost ? &*cost : nullptr)

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "shardwise/infer/plan.h"
+#include "shardwise/infer/strategy_filter.h"
 
 namespace shardwise {
 

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_join.h"
 #include "shardwise/base/status.h"
+#include "shardwise/infer/plan_source.h"
 #include "shardwise/layout/placements.h"
 
 namespace shardwise {
@@ -18,6 +19,14 @@ class OpPlan : public PlanSource {
         cost_(std::move(cost)) {}
 
   const OpCall* call() const override { return &space_->call(); }
+
+  const Operands& outputs() const override {
+    absl::call_once(outputs_once_, [this] {
+      outputs_ = OperandsOf(call()->op->outputs, space_->declaration().outputs,
+                            pinned_);
+    });
+    return outputs_;
+  }
 
  private:
   // As the strategy has them, except where `fixed` says otherwise.
@@ -45,7 +54,7 @@ class OpPlan : public PlanSource {
             .attrs = call()->attrs,
             .given = OperandsOf(op.inputs, declaration.inputs, given_),
             .inputs = OperandsOf(op.inputs, declaration.inputs, {}),
-            .outputs = OperandsOf(op.outputs, declaration.outputs, pinned_),
+            .outputs = outputs(),
             .pinned = pinned_,
             .strategy = space_->Id(strategy_),
             .cost = cost_};
@@ -86,17 +95,18 @@ class OpPlan : public PlanSource {
   Specs given_;
   Specs pinned_;
   std::optional<CostModel> cost_;
+  mutable absl::once_flag outputs_once_;
+  mutable Operands outputs_;
 };
 
-// Whether figures might overflow, even with every device sending every tensor.
-bool IsHuge(const OpCall& call) {
+double BytesOfAll(const Declaration& declaration) {
   double bytes = 0;
-  for (const TensorDecl& tensor : call.declaration.tensors) {
+  for (const TensorDecl& tensor : declaration.tensors) {
     double size = SizeOf(tensor.dtype);
     for (const Dim& dim : tensor.dims) size *= static_cast<double>(dim.size);
     bytes += size;
   }
-  return bytes * call.mesh.num_devices() > 0x1p58;
+  return bytes;
 }
 
 }  // namespace
@@ -104,12 +114,11 @@ bool IsHuge(const OpCall& call) {
 absl::StatusOr<Plan> MakeOpPlan(std::shared_ptr<const StrategySpace> space,
                                 Strategy strategy, Specs given, Specs pinned,
                                 std::optional<CostModel> cost) {
-  const bool huge = IsHuge(space->call());
+  const OpCall& call = space->call();  // The plan keeps it alive.
   Plan plan(std::make_shared<OpPlan>(std::move(space), std::move(strategy),
                                      std::move(given), std::move(pinned),
                                      std::move(cost)));
-  if (huge) return CheckFigures(std::move(plan));
-  return plan;
+  return CheckFigures(std::move(plan), call.mesh, BytesOfAll(call.declaration));
 }
 
 absl::Status CheckOutputs(const OpCall& call, const Specs& outputs) {

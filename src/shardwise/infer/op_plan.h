@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "shardwise/infer/plan.h"
+#include "shardwise/infer/strategy.h"
 
 namespace shardwise {
 

@@ -5,6 +5,7 @@
 #include "absl/algorithm/container.h"
 #include "shardwise/base/arithmetic.h"
 #include "shardwise/base/status.h"
+#include "shardwise/infer/plan_source.h"
 
 namespace shardwise {
 namespace {
@@ -12,13 +13,19 @@ namespace {
 class ReadyPlan : public PlanSource {
  public:
   ReadyPlan(Summary summary, Program program)
-      : ready_summary_(std::move(summary)),
-        ready_program_(std::move(program)) {}
+      : call_(SoleCall(summary.op, program)),
+        ready_summary_(std::move(summary)),
+        ready_program_(std::move(program)) {
+    if (call_ != nullptr) ready_summary_.attrs = call_->attrs;
+  }
+
+  const OpCall* call() const override { return call_; }
 
  private:
   Summary MakeSummary() const override { return std::move(ready_summary_); }
   Program MakeProgram() const override { return std::move(ready_program_); }
 
+  const OpCall* call_;  // The program's site keeps it alive.
   mutable Summary ready_summary_;
   mutable Program ready_program_;
 };
@@ -46,9 +53,35 @@ const Program& PlanSource::program() const {
   return *program_;
 }
 
-Plan::Plan(PlanSource::Summary summary, Program program)
-    : source_(std::make_shared<ReadyPlan>(std::move(summary),
-                                          std::move(program))) {}
+Plan MakePlan(PlanSource::Summary summary, Program program) {
+  return Plan(
+      std::make_shared<ReadyPlan>(std::move(summary), std::move(program)));
+}
+
+const OpCall* SoleCall(absl::string_view op, const Program& program) {
+  if (program.sites.size() != 1) return nullptr;
+  const OpCall& call = program.sites[0].space->call();
+  return call.op->name == op ? &call : nullptr;
+}
+
+const std::string& Plan::op() const { return source_->summary().op; }
+const Attrs& Plan::attrs() const { return source_->summary().attrs; }
+const Operands& Plan::given() const { return source_->summary().given; }
+const Operands& Plan::inputs() const { return source_->summary().inputs; }
+const Operands& Plan::outputs() const { return source_->outputs(); }
+const std::string& Plan::strategy() const {
+  return source_->summary().strategy;
+}
+const std::optional<CostModel>& Plan::cost() const {
+  return source_->summary().cost;
+}
+const std::vector<Step>& Plan::steps() const {
+  return source_->program().steps;
+}
+int64_t Plan::comm_bytes() const { return source_->program().CommBytes(); }
+double Plan::comm_seconds() const { return source_->program().Seconds(); }
+double Plan::flops() const { return source_->program().Flops(); }
+int64_t Plan::memory_bytes() const { return source_->program().MemoryBytes(); }
 
 const Mesh& Plan::mesh() const {
   const OpCall* call = source_->call();
@@ -66,6 +99,11 @@ bool Plan::operator==(const Plan& other) const {
   };
   return fields(*this) == fields(other) &&
          absl::c_equal(steps(), other.steps(), same_step);
+}
+
+absl::StatusOr<Plan> CheckFigures(Plan plan, const Mesh& mesh, double bytes) {
+  if (bytes * mesh.num_devices() <= 0x1p58) return plan;
+  return CheckFigures(std::move(plan));
 }
 
 absl::StatusOr<Plan> CheckFigures(Plan plan) {

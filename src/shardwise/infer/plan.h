@@ -7,8 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "absl/base/call_once.h"
-#include "shardwise/infer/program.h"
+#include "shardwise/infer/step.h"
+#include "shardwise/reshard/cost_model.h"
+#include "shardwise/rule/op.h"
 
 namespace shardwise {
 
@@ -27,72 +28,38 @@ struct Operands {
   bool operator==(const Operands&) const = default;
 };
 
-// Where a Plan's content comes from. Planners ask for many plans and read few,
-// so each part is worked out on first use.
-class PlanSource {
- public:
-  // All that is known without planning a reshard.
-  struct Summary {
-    std::string op;
-    Attrs attrs;
-    Operands given;
-    Operands inputs;
-    Operands outputs;
-    Specs pinned;  // The outputs that the caller fixed; may be short.
-    std::string strategy;
-    std::optional<CostModel> cost;
-  };
-
-  virtual ~PlanSource() = default;
-  const Summary& summary() const;
-  const Program& program() const;
-  // The op's call, for a plan of one op.
-  virtual const OpCall* call() const { return nullptr; }
-
- private:
-  virtual Summary MakeSummary() const = 0;
-  virtual Program MakeProgram() const = 0;
-
-  mutable absl::once_flag summary_once_;
-  mutable absl::once_flag program_once_;
-  mutable std::unique_ptr<const Summary> summary_;
-  mutable std::unique_ptr<const Program> program_;
-};
+class PlanSource;
 
 // An immutable value, cheap to copy and safe to read from many threads.
 class Plan {
  public:
   explicit Plan(std::shared_ptr<const PlanSource> source)
       : source_(std::move(source)) {}
-  // From parts that are worked out already.
-  Plan(PlanSource::Summary summary, Program program);
 
-  const std::string& op() const { return source_->summary().op; }
+  const std::string& op() const;
   // With the defaults filled in.
-  const Attrs& attrs() const { return source_->summary().attrs; }
+  const Attrs& attrs() const;
   const Mesh& mesh() const;
   // The inputs as they arrived, and as the op needs them.
-  const Operands& given() const { return source_->summary().given; }
-  const Operands& inputs() const { return source_->summary().inputs; }
-  const Operands& outputs() const { return source_->summary().outputs; }
+  const Operands& given() const;
+  const Operands& inputs() const;
+  const Operands& outputs() const;
   // An id that InferForward takes back.
-  const std::string& strategy() const { return source_->summary().strategy; }
-  const std::optional<CostModel>& cost() const {
-    return source_->summary().cost;
-  }
-  const std::vector<Step>& steps() const { return source_->program().steps; }
+  const std::string& strategy() const;
+  const std::optional<CostModel>& cost() const;
+  const std::vector<Step>& steps() const;
 
   // The sum, over the steps, of the largest receipt by one device.
-  int64_t comm_bytes() const { return source_->program().CommBytes(); }
+  int64_t comm_bytes() const;
   // The time that those steps take under the cost model, or 0 without one.
-  double comm_seconds() const { return source_->program().Seconds(); }
+  double comm_seconds() const;
   // On the busiest device.
-  double flops() const { return source_->program().Flops(); }
+  double flops() const;
   // The peak on the fullest device: the inputs as given, and every other shard
   // from the step that makes it to its last use.
-  int64_t memory_bytes() const { return source_->program().MemoryBytes(); }
+  int64_t memory_bytes() const;
 
-  // For the engine.
+  // For the engine alone.
   const PlanSource& source() const { return *source_; }
 
   bool operator==(const Plan& other) const;
@@ -100,9 +67,6 @@ class Plan {
  private:
   std::shared_ptr<const PlanSource> source_;
 };
-
-// `plan`, unless its figures overflow 64 bits.
-absl::StatusOr<Plan> CheckFigures(Plan plan);
 
 }  // namespace shardwise
 

@@ -7,32 +7,11 @@
 #include <string>
 #include <vector>
 
+#include "shardwise/infer/step.h"
 #include "shardwise/infer/strategy.h"
 #include "shardwise/reshard/cost_model.h"
-#include "shardwise/reshard/move.h"
 
 namespace shardwise {
-
-struct Step {
-  StepKind kind = StepKind::kKernel;
-  std::string tensor;  // The tensor that it moves or makes.
-  std::string kernel;  // For a kernel step.
-  TensorSpec source;   // A kernel step's is its target.
-  TensorSpec target;
-  AxisSet axes;             // The mesh axes that it spans.
-  int64_t comm_bytes = 0;   // The largest receipt by one device.
-  double comm_seconds = 0;  // With a cost model.
-  std::string reason;
-
-  // The wiring, for the executor.
-  TensorIds reads;  // Slots, with kAbsent for a kernel's missing input.
-  int writes = kAbsent;
-  int site =
-      -1;  // A kernel step's call in Program::sites, and its stage there.
-  int stage = -1;
-
-  Move move() const { return {kind, source.layout(), target.layout(), axes}; }
-};
 
 // One call of an op in a program.
 struct Site {

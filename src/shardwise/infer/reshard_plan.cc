@@ -1,6 +1,7 @@
 // The plan that takes one tensor from a layout to another.
 #include "shardwise/base/status.h"
 #include "shardwise/infer/infer.h"
+#include "shardwise/infer/plan_source.h"
 #include "shardwise/layout/placements.h"
 
 namespace shardwise {

@@ -20,6 +20,11 @@ absl::StatusOr<StrategySpace> StrategySpace::Create(
   return StrategySpace(std::move(call), *std::move(choices));
 }
 
+absl::StatusOr<StrategySpace> StrategySpace::CreateForIds(OpCall call) {
+  return Create(std::move(call), {Reduce::kAvg, Reduce::kMax, Reduce::kMin,
+                                  Reduce::kProd, Reduce::kAny, Reduce::kAll});
+}
+
 StrategySpace::StrategySpace(OpCall call, std::vector<Choice> choices)
     : call_(std::move(call)), choices_(std::move(choices)) {
   for (const TensorDecl& tensor : declaration().tensors) {

@@ -9,6 +9,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "shardwise/infer/choice.h"
+#include "shardwise/infer/strategy_filter.h"
 #include "shardwise/rule/op.h"
 
 namespace shardwise {
@@ -20,14 +21,6 @@ struct Strategy {
   absl::InlinedVector<AxisList, 8> orders;
 };
 
-// Which strategies to list.
-struct StrategyFilter {
-  bool even_only = false;       // Every tensor's shards have one shape.
-  bool partial_inputs = true;   // An axis may carry a partial sum.
-  bool all_axis_orders = true;  // Otherwise the lower axis is outermost.
-  std::optional<std::vector<int>> axes;  // The others stay replicated.
-};
-
 inline constexpr int kMaxStrategies = 1'000'000;
 
 // Every way to run one call of an op on its mesh.
@@ -36,6 +29,8 @@ class StrategySpace {
   // Sums can always be carried, and so can the reductions of `also_carried`.
   static absl::StatusOr<StrategySpace> Create(
       OpCall call, absl::Span<const Reduce> also_carried = {});
+  // One that carries every reduction, and so takes any id.
+  static absl::StatusOr<StrategySpace> CreateForIds(OpCall call);
 
   const OpCall& call() const { return call_; }
   const Declaration& declaration() const { return call_.declaration; }

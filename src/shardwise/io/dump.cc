@@ -2,10 +2,13 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_join.h"
 #include "shardwise/base/arithmetic.h"
 #include "shardwise/base/interrupt.h"
+#include "shardwise/infer/plan_source.h"
 #include "shardwise/io/dump_tables.h"
+#include "shardwise/io/phrases.h"
 #include "shardwise/rule/gradient.h"
 
 namespace shardwise {
@@ -91,6 +94,71 @@ void WriteDeclaration(const Declaration& declaration,
   }
 }
 
+// What an op's entry is found by.
+proto::Dump::Op HeaderOf(const OpCall& call, const StrategyFilter& filter) {
+  proto::Dump::Op header;
+  header.set_signature(Signature(call));
+  Write(filter, header.mutable_filter());
+  return header;
+}
+
+// Sizes a dump up. Making its strategies into plans takes far longer, and far
+// more memory.
+class Survey {
+ public:
+  absl::Status AddCall(const Request& request, const StrategyFilter& filter) {
+    if (request.op == kReshardOp) return absl::OkStatus();
+    SW_ASSIGN_OR_RETURN(
+        const Plan plan,
+        InferForward(request.op, Replicated(request.inputs), request.attrs));
+    SW_RETURN_IF_ERROR(AddOp(*plan.source().call(), filter));
+    const absl::StatusOr<Plan> gradient = InferGrad(plan);
+    return gradient.ok() ? AddOp(*gradient->source().call(), filter)
+                         : absl::OkStatus();
+  }
+
+ private:
+  static Specs Replicated(Specs specs) {
+    for (std::optional<TensorSpec>& spec : specs) {
+      if (spec) spec = spec->WithLayout(Layout::Replicated(spec->num_dims()));
+    }
+    return specs;
+  }
+
+  absl::Status AddOp(const OpCall& call, const StrategyFilter& filter) {
+    if (!seen_.insert(HeaderOf(call, filter).SerializeAsString()).second) {
+      return absl::OkStatus();
+    }
+    SW_ASSIGN_OR_RETURN(const StrategySpace space, StrategySpace::Create(call));
+    SW_ASSIGN_OR_RETURN(const auto strategies, space.List(filter));
+    strategies_ += std::ssize(strategies);
+    if (strategies_ > kMaxDumpStrategies) {
+      return TooLarge(
+          "dump: with ", call.op->name, " it would have ",
+          WithCommas(strategies_), " strategies, past the limit of ",
+          WithCommas(kMaxDumpStrategies),
+          "; choose fewer axes, one axis order or no partial inputs");
+    }
+    for (const TensorIds* ids :
+         {&call.declaration.inputs, &call.declaration.outputs}) {
+      for (const int id : *ids) {
+        if (id == kAbsent) continue;
+        absl::flat_hash_set<Layout> layouts;
+        for (const Strategy& strategy : strategies) {
+          const auto [layout, added] = layouts.insert(space.Used(strategy, id));
+          if (added) tables_.AddLayout(call.SpecOf(id, *layout));
+        }
+        SW_RETURN_IF_ERROR(tables_.CheckSize());
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::flat_hash_set<std::string> seen_;
+  int64_t strategies_ = 0;
+  DumpTables tables_;
+};
+
 class DumpBuilder {
  public:
   DumpBuilder(std::optional<CostModel> cost, proto::Dump& dump)
@@ -135,9 +203,7 @@ class DumpBuilder {
   absl::StatusOr<int> AddOp(absl::string_view op, const Specs& inputs,
                             const Attrs& attrs, const StrategyFilter& filter) {
     SW_ASSIGN_OR_RETURN(const OpCall call, Declare(op, inputs, attrs));
-    proto::Dump::Op header;
-    header.set_signature(Signature(call));
-    Write(filter, header.mutable_filter());
+    const proto::Dump::Op header = HeaderOf(call, filter);
     const auto [found, added] =
         op_indices_.try_emplace(header.SerializeAsString(), entries_.size());
     const int index = found->second;
@@ -387,12 +453,17 @@ absl::StatusOr<Dump> MakeDump(const std::vector<DumpCall>& calls,
     }
   }
   if (cost) SW_RETURN_IF_ERROR(WithContext(cost->CheckFor(mesh), "dump"));
+  const auto filter_of = [&](const DumpCall& call) {
+    return Both(options.filter, call.request.filter.value_or(StrategyFilter()));
+  };
+  Survey survey;
+  for (const DumpCall& call : calls) {
+    SW_RETURN_IF_ERROR(survey.AddCall(call.request, filter_of(call)));
+  }
   proto::Document document;
   DumpBuilder builder(cost, *document.mutable_dump());
   for (const DumpCall& call : calls) {
-    SW_RETURN_IF_ERROR(builder.AddCall(
-        call,
-        Both(options.filter, call.request.filter.value_or(StrategyFilter()))));
+    SW_RETURN_IF_ERROR(builder.AddCall(call, filter_of(call)));
   }
   SW_RETURN_IF_ERROR(builder.Finish(mesh));
   return Dump{Document(std::move(document))};

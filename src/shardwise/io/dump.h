@@ -12,7 +12,8 @@
 
 namespace shardwise {
 
-// Over all the matrices of one dump.
+// Over all the ops of one dump, and over all its matrices.
+inline constexpr int64_t kMaxDumpStrategies = int64_t{1} << 18;
 inline constexpr int64_t kMaxDumpEntries = int64_t{1} << 24;
 
 // Its content is the message Dump of proto/shardwise.proto.

@@ -4,7 +4,7 @@
 #include "shardwise/base/arithmetic.h"
 #include "shardwise/base/interrupt.h"
 #include "shardwise/io/dump.h"
-#include "shardwise/io/explain.h"
+#include "shardwise/io/phrases.h"
 #include "shardwise/layout/placements.h"
 #include "shardwise/reshard/route.h"
 
@@ -85,8 +85,7 @@ int DumpTables::AddLayout(const TensorSpec& spec) {
   return index;
 }
 
-absl::Status DumpTables::WriteTo(const Mesh& mesh, const CostModel* cost,
-                                 proto::Dump& dump) const {
+absl::Status DumpTables::CheckSize() const {
   int64_t entries = 0;
   for (const Tensor& tensor : tensors_) {
     entries += std::ssize(tensor.layouts) * std::ssize(tensor.layouts);
@@ -96,6 +95,12 @@ absl::Status DumpTables::WriteTo(const Mesh& mesh, const CostModel* cost,
                     " entries, past the limit of ", WithCommas(kMaxDumpEntries),
                     "; choose fewer axes, one axis order or no partial inputs");
   }
+  return absl::OkStatus();
+}
+
+absl::Status DumpTables::WriteTo(const Mesh& mesh, const CostModel* cost,
+                                 proto::Dump& dump) const {
+  SW_RETURN_IF_ERROR(CheckSize());
   for (const Layout& layout : layouts_) {
     proto::Dump::Layout* message = dump.add_layouts();
     WriteLayout(layout, message);

@@ -17,6 +17,8 @@ class DumpTables {
   // The index of its layout, which joins the matrix of its tensor.
   int AddLayout(const TensorSpec& spec);
 
+  // Refuses matrices past kMaxDumpEntries.
+  absl::Status CheckSize() const;
   // `cost` may be null.
   absl::Status WriteTo(const Mesh& mesh, const CostModel* cost,
                        proto::Dump& dump) const;

@@ -8,7 +8,9 @@
 #include "absl/strings/str_join.h"
 #include "shardwise/base/status.h"
 #include "shardwise/graph/graph.h"
+#include "shardwise/infer/plan_source.h"
 #include "shardwise/infer/reasons.h"
+#include "shardwise/io/phrases.h"
 #include "shardwise/layout/placements.h"
 
 namespace shardwise {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "shardwise.pb.h"  // IWYU pragma: export
+#include "shardwise/infer/strategy_filter.h"
 #include "shardwise/io/document.h"
 
 namespace shardwise {

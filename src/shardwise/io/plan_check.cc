@@ -6,6 +6,7 @@
 #include "shardwise/base/status.h"
 #include "shardwise/graph/graph.h"
 #include "shardwise/infer/infer.h"
+#include "shardwise/infer/plan_source.h"
 
 namespace shardwise {
 namespace {
@@ -298,12 +299,6 @@ class Checker {
 absl::Status CheckPlan(const PlanSource::Summary& summary,
                        const Program& program) {
   return Checker(summary, program).Check();
-}
-
-const OpCall* SoleCall(absl::string_view op, const Program& program) {
-  if (program.sites.size() != 1) return nullptr;
-  const OpCall& call = program.sites[0].space->call();
-  return call.op->name == op ? &call : nullptr;
 }
 
 bool Agree(double a, double b) {

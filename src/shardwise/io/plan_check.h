@@ -3,7 +3,7 @@
 #ifndef SHARDWISE_IO_PLAN_CHECK_H_
 #define SHARDWISE_IO_PLAN_CHECK_H_
 
-#include "shardwise/infer/plan.h"
+#include "shardwise/infer/plan_source.h"
 
 namespace shardwise {
 
@@ -11,9 +11,6 @@ namespace shardwise {
 // whether they are the ones that the engine would choose.
 absl::Status CheckPlan(const PlanSource::Summary& summary,
                        const Program& program);
-
-// The call of a plan of one op, or null for a reshard or a graph.
-const OpCall* SoleCall(absl::string_view op, const Program& program);
 
 // Whether two figures are equal but for rounding.
 bool Agree(double a, double b);

@@ -1,31 +1,11 @@
 // Stores a plan whole, so that it opens unchanged whatever the search and the
 // routes have become since.
+#include "shardwise/infer/plan_source.h"
 #include "shardwise/io/messages.h"
 #include "shardwise/io/plan_check.h"
 
 namespace shardwise {
 namespace {
-
-// Unlike a plan made of parts, it knows its call, which InferGrad needs.
-class StoredPlan : public PlanSource {
- public:
-  StoredPlan(Summary summary, Program program)
-      : call_(SoleCall(summary.op, program)),
-        stored_summary_(std::move(summary)),
-        stored_program_(std::move(program)) {
-    if (call_ != nullptr) stored_summary_.attrs = call_->attrs;
-  }
-
-  const OpCall* call() const override { return call_; }
-
- private:
-  Summary MakeSummary() const override { return std::move(stored_summary_); }
-  Program MakeProgram() const override { return std::move(stored_program_); }
-
-  const OpCall* call_;  // The program's site keeps it alive.
-  mutable Summary stored_summary_;
-  mutable Program stored_program_;
-};
 
 void WriteSite(const Site& site, proto::Site* message) {
   const OpCall& call = site.space->call();
@@ -64,11 +44,8 @@ absl::StatusOr<Site> ReadSite(const proto::Site& message, const Mesh& mesh) {
                       Read(message.inputs(), mesh, "inputs"));
   SW_ASSIGN_OR_RETURN(OpCall call,
                       Declare(message.op(), inputs, Read(message.attrs())));
-  SW_ASSIGN_OR_RETURN(
-      StrategySpace space,
-      StrategySpace::Create(std::move(call),
-                            {Reduce::kAvg, Reduce::kMax, Reduce::kMin,
-                             Reduce::kProd, Reduce::kAny, Reduce::kAll}));
+  SW_ASSIGN_OR_RETURN(StrategySpace space,
+                      StrategySpace::CreateForIds(std::move(call)));
   SW_ASSIGN_OR_RETURN(Strategy strategy, space.Parse(message.strategy()));
   for (size_t i = 0; i < inputs.size(); ++i) {
     const std::optional<TensorSpec>& input = inputs[i];
@@ -165,8 +142,7 @@ absl::StatusOr<Plan> ReadPlan(const proto::Document& document) {
     status = Invalid("its figures are not those of its steps");
   }
   SW_RETURN_IF_ERROR(WithContext(status, "the plan is damaged or edited"));
-  return CheckFigures(Plan(
-      std::make_shared<StoredPlan>(std::move(summary), std::move(program))));
+  return CheckFigures(MakePlan(std::move(summary), std::move(program)));
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "shardwise/io/request_json.h"
 
 #include "absl/strings/strip.h"
+#include "shardwise/infer/plan_source.h"
 #include "shardwise/io/mapping.h"
 #include "shardwise/io/messages.h"
 

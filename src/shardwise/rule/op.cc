@@ -95,8 +95,13 @@ TensorSpec OpCall::SpecOf(int tensor, const Layout& layout) const {
 absl::StatusOr<OpCall> Declare(absl::string_view op, const Specs& inputs,
                                const Attrs& attrs) {
   SW_ASSIGN_OR_RETURN(const OpDef* def, FindOp(op));
-  absl::StatusOr<OpCall> call = DeclareCall(*def, inputs, attrs);
-  if (!call.ok()) return WithContext(call.status(), def->name);
+  return Declare(*def, inputs, attrs);
+}
+
+absl::StatusOr<OpCall> Declare(const OpDef& op, const Specs& inputs,
+                               const Attrs& attrs) {
+  absl::StatusOr<OpCall> call = DeclareCall(op, inputs, attrs);
+  if (!call.ok()) return WithContext(call.status(), op.name);
   return call;
 }
 

@@ -58,6 +58,9 @@ absl::StatusOr<size_t> OperandIndex(const std::vector<std::string>& names,
                                     absl::string_view name,
                                     absl::string_view what);
 
+// The output whose shape an attribute of type kShape gives.
+size_t OutputShapedBy(const OpDef& op, const AttrDef& attr);
+
 // All three are safe from any thread. An op is never removed or replaced.
 absl::Status RegisterOp(OpDef op);
 absl::StatusOr<const OpDef*> FindOp(absl::string_view name);
@@ -83,6 +86,9 @@ struct OpCall {
 
 // Runs the op's rule. It reads the inputs' shapes, dtypes and mesh only.
 absl::StatusOr<OpCall> Declare(absl::string_view op, const Specs& inputs,
+                               const Attrs& attrs);
+// The call refers to `op`.
+absl::StatusOr<OpCall> Declare(const OpDef& op, const Specs& inputs,
                                const Attrs& attrs);
 
 }  // namespace shardwise

@@ -46,6 +46,15 @@ absl::StatusOr<size_t> OperandIndex(const std::vector<std::string>& names,
   return UnknownName(what, name, valid);
 }
 
+size_t OutputShapedBy(const OpDef& op, const AttrDef& attr) {
+  const std::string gradient =
+      absl::StrCat(absl::StripSuffix(attr.name, "_shape"), "_grad");
+  for (size_t i = 0; i < op.outputs.size(); ++i) {
+    if (OperandName(op.outputs, i) == gradient) return i;
+  }
+  return 0;
+}
+
 absl::Status RegisterOp(OpDef op) {
   if (op.name.empty() || op.inputs.empty() || op.outputs.empty() ||
       !op.declare) {

@@ -2,12 +2,14 @@
 #include <algorithm>
 
 #include "absl/algorithm/container.h"
-#include "absl/strings/str_replace.h"
+#include "absl/container/flat_hash_map.h"
 #include "shardwise/base/interrupt.h"
 #include "shardwise/base/status.h"
+#include "shardwise/exec/executor.h"
 #include "shardwise/exec/limits.h"
 #include "shardwise/infer/infer.h"
 #include "shardwise/infer/op_plan.h"
+#include "shardwise/infer/plan_source.h"
 #include "shardwise/io/request_json.h"
 #include "shardwise/verify/compare.h"
 #include "shardwise/verify/plan_checker.h"
@@ -94,8 +96,8 @@ absl::StatusOr<Comparison> TryOnce(const Claim& claim, const Trial& trial,
   return all;
 }
 
-absl::Status Judge(const Claim& claim, const VerifyOptions& options,
-                   Report& report) {
+absl::Status TryDraws(const Claim& claim, const VerifyOptions& options,
+                      Report& report) {
   if (absl::c_none_of(claim.outputs,
                       [](auto& spec) { return spec.has_value(); })) {
     return Invalid("a claim needs the layout of at least one output");
@@ -109,6 +111,7 @@ absl::Status Judge(const Claim& claim, const VerifyOptions& options,
   }
   const Backend backend{options.backend.device};
   SW_RETURN_IF_ERROR(CheckExecutable(builder.program(), backend));
+  SW_RETURN_IF_ERROR(CheckRoom(claim.oracle, builder.program(), backend));
 
   Random random(options.seed);
   bool compared = false;
@@ -138,21 +141,38 @@ absl::Status Judge(const Claim& claim, const VerifyOptions& options,
   return absl::OkStatus();
 }
 
-// Runs the op on one device, as a framework's plain kernel would.
-absl::StatusOr<Arrays> RunAlone(const OpDef& op, const Attrs& attrs,
-                                const Arrays& arrays, const Backend& backend,
-                                int rank) {
-  Specs specs(arrays.size());
-  for (size_t i = 0; i < arrays.size(); ++i) {
-    if (const auto& array = arrays[i]) {
-      SW_ASSIGN_OR_RETURN(
-          specs[i],
-          TensorSpec::Replicated(array->shape(), Mesh(), array->dtype()));
-    }
+absl::Status Judge(const Claim& claim, const VerifyOptions& options,
+                   Report& report) {
+  return UnlessOutOfMemory([&] { return TryDraws(claim, options, report); });
+}
+
+// The op on one device, as a framework's plain kernel would run it.
+absl::StatusOr<Plan> PlanAlone(const OpCall& call, const Specs& inputs,
+                               const Specs& outputs, const Backend& backend,
+                               int rank) {
+  Specs specs = inputs;
+  for (std::optional<TensorSpec>& spec : specs) {
+    if (!spec) continue;
+    SW_ASSIGN_OR_RETURN(spec, TensorSpec::Replicated(spec->LocalShape(rank),
+                                                     Mesh(), spec->dtype()));
   }
-  SW_ASSIGN_OR_RETURN(const Plan plan, InferForward(op.name, specs, attrs));
-  const Program& program = plan.source().program();
-  SW_RETURN_IF_ERROR(CheckExecutable(program, backend));
+  Attrs attrs = call.attrs;
+  for (size_t i = 0; i < attrs.size(); ++i) {
+    if (call.op->attrs[i].type != AttrType::kShape) continue;
+    const size_t index = OutputShapedBy(*call.op, call.op->attrs[i]);
+    if (index >= outputs.size()) continue;
+    const std::optional<TensorSpec>& output = outputs[index];
+    if (!output) continue;
+    const Shape shape = output->LocalShape(rank);
+    attrs[i].second = std::vector(shape.begin(), shape.end());
+  }
+  SW_ASSIGN_OR_RETURN(Plan plan, InferForward(call.op->name, specs, attrs));
+  SW_RETURN_IF_ERROR(CheckExecutable(plan.source().program(), backend));
+  return plan;
+}
+
+absl::StatusOr<Arrays> RunAlone(const Program& program, const Arrays& arrays,
+                                const Backend& backend, int rank) {
   const auto input = [&](size_t i, int /*rank*/) -> absl::StatusOr<Array> {
     return arrays[i].value_or(Array());
   };
@@ -211,20 +231,23 @@ absl::StatusOr<Report> CheckClaim(absl::string_view op, const Specs& inputs,
   for (size_t i = 0; i < outputs.size(); ++i) {
     claim.names.push_back(OperandName(call.op->outputs, i));
   }
-  claim.run = [&](const Arrays& arrays, int rank) {
-    Attrs local = call.attrs;
-    for (size_t i = 0; i < local.size(); ++i) {
-      if (call.op->attrs[i].type != AttrType::kShape) continue;
-      const auto named = absl::c_find(
-          claim.names,
-          absl::StrReplaceAll(local[i].first, {{"_shape", "_grad"}}));
-      const std::optional<TensorSpec>& output =
-          outputs[named != claim.names.end() ? named - claim.names.begin() : 0];
-      if (!output) continue;
-      const Shape shape = output->LocalShape(rank);
-      local[i].second = std::vector(shape.begin(), shape.end());
+  const Backend backend{options.backend.device};
+  // By the local shapes, which most ranks share.
+  absl::flat_hash_map<std::vector<Shape>, Plan> plans;
+  claim.run = [&](const Arrays& arrays, int rank) -> absl::StatusOr<Arrays> {
+    std::vector<Shape> shapes;
+    for (const Specs* specs : {&inputs, &outputs}) {
+      for (const auto& spec : *specs) {
+        if (spec) shapes.push_back(spec->LocalShape(rank));
+      }
     }
-    return RunAlone(*call.op, local, arrays, {options.backend.device}, rank);
+    auto known = plans.find(shapes);
+    if (known == plans.end()) {
+      SW_ASSIGN_OR_RETURN(Plan plan,
+                          PlanAlone(call, inputs, outputs, backend, rank));
+      known = plans.emplace(std::move(shapes), std::move(plan)).first;
+    }
+    return RunAlone(known->second.source().program(), arrays, backend, rank);
   };
   Report report = NewReport(absl::StrCat("claim for ", op), options);
   SW_RETURN_IF_ERROR(WithContext(Judge(claim, options, report), op));

@@ -6,9 +6,11 @@
 #include "absl/algorithm/container.h"
 #include "shardwise/base/arithmetic.h"
 #include "shardwise/base/status.h"
+#include "shardwise/exec/executor.h"
 #include "shardwise/exec/limits.h"
 #include "shardwise/infer/infer.h"
-#include "shardwise/io/explain.h"
+#include "shardwise/infer/plan_source.h"
+#include "shardwise/io/phrases.h"
 #include "shardwise/io/request_json.h"
 #include "shardwise/verify/compare.h"
 #include "shardwise/verify/inputs.h"
@@ -70,16 +72,12 @@ class GraphChecker {
 
   absl::Status Run() {
     SW_RETURN_IF_ERROR(CheckExecutable(program_, backend_));
-    double bytes = ExecutionBytes(program_, backend_);
-    for (const Slot& slot : program_.slots) {
-      bytes +=
-          sizeof(double) * static_cast<double>(NumElements(slot.spec.shape()));
-    }
-    SW_RETURN_IF_ERROR(CheckMemory(bytes, "the float64 reference"));
     for (const Site& site : program_.sites) {
       SW_ASSIGN_OR_RETURN(oracles_.emplace_back(),
                           Oracle::For(site.space->call()));
     }
+    SW_RETURN_IF_ERROR(
+        CheckRoom({.bytes = ReferenceBytes()}, program_, backend_));
     SW_ASSIGN_OR_RETURN(const ShardedInputs inputs, DrawInputs());
     const auto look = [this](int step, const Shards& shards) {
       return Look(step, shards);
@@ -105,6 +103,22 @@ class GraphChecker {
   }
 
  private:
+  // Every tensor is kept. An op's reference runs on three sets of inputs, and
+  // Gather widens every rank's shard.
+  double ReferenceBytes() const {
+    double kept = 0;
+    double op = 0;
+    double gathered = 0;
+    for (const Oracle& oracle : oracles_) op = std::max(op, 2 * oracle.bytes);
+    for (const Slot& slot : program_.slots) {
+      kept += static_cast<double>(NumElements(slot.spec.shape()));
+      gathered = std::max(
+          gathered, static_cast<double>(NumElements(slot.spec.LocalSlices(0))) *
+                        program_.mesh.num_devices());
+    }
+    return sizeof(double) * (kept + gathered) + op;
+  }
+
   // Works back from the ops to the inputs: indices must stay in range, and a
   // weight is scaled down by its fan-in, so that a deep stack stays in range
   // too.

@@ -48,7 +48,9 @@ void ShareOut(const TensorSpec& spec, const Sharing& sharing, double value,
               int owner, Random& random, std::vector<double>& shares) {
   const Reduce reduce = spec.layout().reduce;
   const auto other = [&](int i) -> double& {
-    return shares[(owner + 1 + i) % sharing.positions];
+    const int position = owner + 1 + i;
+    return shares[position < sharing.positions ? position
+                                               : position - sharing.positions];
   };
   const int others = sharing.positions - 1;
   shares[owner] = value;
@@ -76,7 +78,7 @@ void ShareOut(const TensorSpec& spec, const Sharing& sharing, double value,
     const int first = static_cast<int>(random.Below(others));
     for (int i = 0; i < sharing.offsets && value != 0; ++i) {
       const double offset = random.NonZero(sharing.steps) * sharing.unit;
-      other((first + i) % others) += offset;
+      other(first + i < others ? first + i : first + i - others) += offset;
       shares[owner] -= offset;
     }
   }
@@ -149,7 +151,7 @@ absl::StatusOr<std::vector<Array>> DrawShares(const TensorSpec& spec,
     std::vector<double> shares(sharing.positions);
     auto owner = static_cast<int>(random.Below(sharing.positions));
     for (size_t i = 0; i < size; ++i) {
-      owner = (owner + 1) % sharing.positions;
+      if (++owner == sharing.positions) owner = 0;
       ShareOut(spec, sharing, values.data[i], owner, random, shares);
       for (size_t p = 0; p < shares.size(); ++p) all[p * size + i] = shares[p];
     }

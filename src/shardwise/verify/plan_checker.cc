@@ -4,14 +4,17 @@
 
 #include "absl/algorithm/container.h"
 #include "shardwise/base/status.h"
+#include "shardwise/exec/executor.h"
 #include "shardwise/exec/limits.h"
 #include "shardwise/graph/graph.h"
 #include "shardwise/infer/infer.h"
-#include "shardwise/io/explain.h"
+#include "shardwise/infer/plan_source.h"
+#include "shardwise/io/phrases.h"
 #include "shardwise/io/request_json.h"
 #include "shardwise/verify/compare.h"
 #include "shardwise/verify/graph_checker.h"
 #include "shardwise/verify/inputs.h"
+#include "shardwise/verify/shrink.h"
 
 namespace shardwise {
 namespace {
@@ -171,6 +174,7 @@ absl::StatusOr<const Trial*> PlanChecker::TrialFor(const Plan& plan) {
                         program.sites.empty()
                             ? ReshardOracle(program.slots[0].spec)
                             : Oracle::For(program.sites[0].space->call()));
+    SW_RETURN_IF_ERROR(CheckRoom(oracle, program, options_.backend));
     // Seeded afresh, so that a failing plan meets the same data on its own.
     Random random(options_.seed);
     SW_ASSIGN_OR_RETURN(
@@ -225,7 +229,7 @@ absl::Status PlanChecker::Check(const Plan& plan) {
       return absl::OkStatus();
     }
   }
-  return RunCase(plan, report_);
+  return UnlessOutOfMemory([&] { return RunCase(plan, report_); });
 }
 
 Report NewReport(absl::string_view subject, const VerifyOptions& options) {
@@ -258,8 +262,22 @@ absl::Status FinishReport(const Backend& backend, bool fusing, Report& report) {
 
 absl::StatusOr<Report> Verify(const Plan& plan, const VerifyOptions& options) {
   Report report = NewReport(plan.op(), options);
-  SW_RETURN_IF_ERROR(WithContext(PlanChecker(options, report).Check(plan),
-                                 Printable(plan.op())));
+  std::optional<Shrunk> shrunk;
+  if (options.shrink) {
+    SW_ASSIGN_OR_RETURN(shrunk, Shrink(plan, report.communicator == "local"));
+  }
+  if (shrunk) {
+    report.Note("shrunk, with the same layouts and uneven splits: " +
+                shrunk->changes);
+  }
+  absl::Status status =
+      PlanChecker(options, report).Check(shrunk ? shrunk->plan : plan);
+  if (absl::IsResourceExhausted(status)) {
+    status = TooLarge(status.message(),
+                      options.shrink ? " (shrink could not make it fit)"
+                                     : ", or turn on verify's shrink option");
+  }
+  SW_RETURN_IF_ERROR(WithContext(status, Printable(plan.op())));
   SW_RETURN_IF_ERROR(
       FinishReport(options.backend, Fuses(plan, options.backend), report));
   return report;

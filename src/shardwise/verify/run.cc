@@ -2,8 +2,10 @@
 
 #include "absl/strings/str_join.h"
 #include "shardwise/base/status.h"
+#include "shardwise/exec/executor.h"
 #include "shardwise/exec/limits.h"
 #include "shardwise/exec/mover.h"
+#include "shardwise/infer/plan_source.h"
 
 namespace shardwise {
 namespace {
@@ -78,6 +80,35 @@ absl::StatusOr<Array> Reduced(const TensorSpec& spec, const Shards& shards,
   return flat.Reshaped(shards[rank].shape());
 }
 
+absl::Status AssembleIn(Array& global, const TensorSpec& spec,
+                        const Shards& shards) {
+  for (int rank : spec.mesh().Group(0, spec.layout().split_axes())) {
+    SW_ASSIGN_OR_RETURN(const Array part, Reduced(spec, shards, rank));
+    global.Assign(spec.LocalSlices(rank), part);
+  }
+  return absl::OkStatus();
+}
+
+// By slot: the inputs, and room for the results, so that the host need copy
+// neither to cut them into shards nor to put them together.
+absl::StatusOr<Arrays> GlobalsOf(const Program& program, const Arrays& inputs) {
+  Arrays globals(program.slots.size());
+  const auto is_whole = [&](int slot) {
+    return slot != kAbsent && program.slots[slot].spec.layout().partial.empty();
+  };
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (is_whole(program.inputs[i])) globals[program.inputs[i]] = inputs[i];
+  }
+  for (int slot : program.outputs) {
+    if (!is_whole(slot) || globals[slot] || program.mesh.num_devices() == 1)
+      continue;
+    const TensorSpec& spec = program.slots[slot].spec;
+    SW_ASSIGN_OR_RETURN(globals[slot],
+                        Array::Allocate(spec.dtype(), spec.shape()));
+  }
+  return globals;
+}
+
 absl::StatusOr<RunResult> RunPlan(const Plan& plan, const Arrays& arrays,
                                   const Backend& backend) {
   SW_RETURN_IF_ERROR(CheckArrays(plan, arrays));
@@ -87,16 +118,27 @@ absl::StatusOr<RunResult> RunPlan(const Plan& plan, const Arrays& arrays,
     return ShardOf(program.slots[program.inputs[input]].spec,
                    arrays[input].value_or(Array()), rank);
   };
-  SW_ASSIGN_OR_RETURN(Execution execution, Execute(program, shard, backend));
+  SW_ASSIGN_OR_RETURN(Arrays globals, GlobalsOf(program, arrays));
+  SW_ASSIGN_OR_RETURN(Execution execution,
+                      Execute(program, shard, backend, {.globals = globals}));
+  for (int slot : program.inputs) {
+    if (slot != kAbsent) globals[slot].reset();
+  }
   RunResult result{.outputs = Arrays(program.outputs.size()),
                    .shards = std::move(execution.outputs),
                    .received_bytes = std::move(execution.received_bytes),
                    .comm_bytes = execution.comm_bytes};
   for (size_t i = 0; i < program.outputs.size(); ++i) {
-    if (program.outputs[i] == kAbsent) continue;
-    SW_ASSIGN_OR_RETURN(
-        result.outputs[i],
-        Assemble(program.slots[program.outputs[i]].spec, result.shards[i]));
+    const int slot = program.outputs[i];
+    if (slot == kAbsent) continue;
+    const TensorSpec& spec = program.slots[slot].spec;
+    std::optional<Array>& output = result.outputs[i];
+    output.swap(globals[slot]);
+    if (output) {
+      SW_RETURN_IF_ERROR(AssembleIn(*output, spec, result.shards[i]));
+    } else {
+      SW_ASSIGN_OR_RETURN(output, Assemble(spec, result.shards[i]));
+    }
   }
   return result;
 }
@@ -107,16 +149,14 @@ absl::StatusOr<Array> Assemble(const TensorSpec& spec, const Shards& shards) {
   if (shards.size() == 1) return shards[0];
   SW_ASSIGN_OR_RETURN(Array global,
                       Array::Allocate(spec.dtype(), spec.shape()));
-  for (int rank : spec.mesh().Group(0, spec.layout().split_axes())) {
-    SW_ASSIGN_OR_RETURN(const Array part, Reduced(spec, shards, rank));
-    global.Assign(spec.LocalSlices(rank), part);
-  }
+  SW_RETURN_IF_ERROR(AssembleIn(global, spec, shards));
   return global;
 }
 
 absl::StatusOr<RunResult> Run(const Plan& plan, const Arrays& arrays,
                               const Backend& backend) {
-  absl::StatusOr<RunResult> result = RunPlan(plan, arrays, backend);
+  absl::StatusOr<RunResult> result =
+      UnlessOutOfMemory([&] { return RunPlan(plan, arrays, backend); });
   if (!result.ok()) return WithContext(result.status(), Printable(plan.op()));
   return result;
 }

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "shardwise/devices/registry.h"
-#include "shardwise/exec/executor.h"
 #include "shardwise/infer/plan.h"
 
 namespace shardwise {
@@ -15,8 +14,9 @@ namespace shardwise {
 using Arrays = std::vector<std::optional<Array>>;
 
 struct RunResult {
-  Arrays outputs;              // Global, with any partial state reduced.
-  std::vector<Shards> shards;  // Each output, rank by rank.
+  Arrays outputs;  // Global, with any partial state reduced.
+  // Each output, rank by rank. A shard may share the global array's memory.
+  std::vector<Shards> shards;
   std::vector<int64_t> received_bytes;  // A figure for each rank.
   int64_t comm_bytes = 0;               // Counted, not taken from the plan.
 };

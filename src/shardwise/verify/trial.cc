@@ -163,16 +163,9 @@ double Oracle::Tolerance(const Arithmetic& arithmetic, int shared) const {
 absl::StatusOr<Trial> Trial::Draw(const Oracle& oracle, const Specs& inputs,
                                   const Arithmetic& arithmetic,
                                   Random& random) {
-  double bytes = oracle.bytes;
-  int shared = 0;
-  for (const auto& spec : inputs) {
-    if (!spec) continue;
-    shared += ShareExcess(*spec, false) > 0 ? 1 : 0;
-    bytes += static_cast<double>(NumElements(spec->shape())) *
-             (8.0 + SizeOf(spec->dtype())) *
-             spec->mesh().Count(spec->layout().partial);
-  }
-  SW_RETURN_IF_ERROR(CheckMemory(bytes, "the float64 reference"));
+  const auto shared = static_cast<int>(absl::c_count_if(inputs, [](auto& spec) {
+    return spec && ShareExcess(*spec, false) > 0;
+  }));
   Trial trial;
   if (oracle.exact && arithmetic.exact_on_integers) {
     SW_ASSIGN_OR_RETURN(trial.integers,
@@ -187,6 +180,25 @@ absl::StatusOr<Trial> Trial::Draw(const Oracle& oracle, const Specs& inputs,
   SW_RETURN_IF_ERROR(trial.MeasureScales(
       oracle, [&] { return DrawInputs(oracle, inputs, false, 1, random); }));
   return trial;
+}
+
+absl::Status CheckRoom(const Oracle& oracle, const Program& program,
+                       const Backend& backend) {
+  double bytes = oracle.bytes + ExecutionBytes(program, backend);
+  for (int slot : program.inputs) {
+    if (slot == kAbsent) continue;
+    const TensorSpec& spec = program.slots[slot].spec;
+    bytes += static_cast<double>(NumElements(spec.shape())) *
+             (8.0 + SizeOf(spec.dtype())) *
+             spec.mesh().Count(spec.layout().partial);
+  }
+  // A comparison holds two terms of a shard in float64.
+  int64_t largest = 0;
+  for (const Slot& slot : program.slots) {
+    largest = std::max(largest, NumElements(slot.spec.LocalSlices(0)));
+  }
+  return CheckMemory(bytes + 16 * static_cast<double>(largest),
+                     "the check against a float64 reference");
 }
 
 absl::StatusOr<ShardedInputs> ShardedInputs::Draw(const Trial& trial,

@@ -5,7 +5,8 @@
 #include <functional>
 #include <vector>
 
-#include "shardwise/exec/device.h"
+#include "shardwise/exec/communicator.h"
+#include "shardwise/infer/program.h"
 #include "shardwise/verify/random.h"
 #include "shardwise/verify/reference.h"
 
@@ -39,7 +40,8 @@ struct Trial {
   bool integers = false;  // Results must match exactly.
   double tolerance = 0;
 
-  // It suits any layouts of `inputs` with the same ShareExcess.
+  // It suits any layouts of `inputs` with the same ShareExcess. Ask CheckRoom
+  // first.
   static absl::StatusOr<Trial> Draw(const Oracle& oracle, const Specs& inputs,
                                     const Arithmetic& arithmetic,
                                     Random& random);
@@ -59,6 +61,11 @@ class ShardedInputs {
   std::vector<TensorSpec> specs_;
   std::vector<std::vector<Array>> shares_;
 };
+
+// Refuses a check whose trial, shares and comparison do not fit in memory
+// beside the run of `program`.
+absl::Status CheckRoom(const Oracle& oracle, const Program& program,
+                       const Backend& backend);
 
 // The largest magnitude that is finite.
 double LargestMagnitude(const Values& values);

@@ -14,6 +14,9 @@ namespace shardwise {
 struct VerifyOptions {
   Backend backend = HostBackend();
   uint64_t seed = 0;
+  // Checks a large plan on smaller tensors, and if need be on fewer devices. It
+  // keeps the layouts and which splits are uneven, and the report says so.
+  bool shrink = false;
 };
 
 // Runs `plan` on hostile inputs against the unsharded op in float64, and holds

@@ -32,6 +32,15 @@ def test_a_program_verifies_with_the_installed_library(programs):
     assert "all_reduce" in output_of(programs / "verify_norm")
 
 
+def test_the_installed_headers_are_whole_and_leave_out_the_engine(programs):
+    include = programs.parent / "installed tree/include"
+    names = {str(path.relative_to(include)) for path in include.rglob("*") if path.is_file()}
+    for name in names:
+        assert set(re.findall(r'#include "(shardwise/.*)"', (include / name).read_text())) <= names
+    private = ["infer/strategy", "infer/program", "graph/flow", "exec/executor", "io/json"]
+    assert not names & {f"shardwise/{name}.h" for name in private}
+
+
 def test_inference_loads_only_abseil_and_the_runtime(programs):
     names = set(re.findall(r"lib([\w+]+)\.so\S* =>", output_of("ldd", programs / "infer_matmul")))
     runtime = {"c", "m", "dl", "rt", "pthread", "gcc_s", "stdc++"}

@@ -1,7 +1,9 @@
-"""The typed stubs must describe the extension as it is built."""
+"""The typed stubs and the list of the public API must describe the package as it is built."""
 
 import ast
+import inspect
 import re
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -66,3 +68,30 @@ def test_members_and_parameters_of_a_public_name_match(name):
         ]
     for stub, function in functions:
         assert parameters(stub) == built_parameters(function), stub.name
+
+
+def signature(function):
+    if not inspect.isfunction(function):
+        names = built_parameters(function)
+    else:
+        node = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+        names = parameters(node)
+    return f"({', '.join(name for name in names if name != 'self')})"
+
+
+def public_api():
+    constructed = {"CostModel", "Device", "DistAttr", "Graph", "Mesh", "TensorSpec"}
+    for name in sorted(public(sw.__all__)):
+        value = getattr(sw, name)
+        if not inspect.isclass(value):
+            yield name + signature(value)
+            continue
+        yield name + (signature(value.__init__) if name in constructed else "")
+        for member in sorted(public([*vars(value), *vars(value).get("__annotations__", ())])):
+            found = getattr(value, member, None)
+            yield f"{name}.{member}" + (signature(found) if callable(found) else "")
+
+
+def test_the_public_api_is_the_listed_one():
+    assert public(vars(sw)) == public(sw.__all__)
+    assert list(public_api()) == Path(__file__).with_name("public_api.txt").read_text().splitlines()

@@ -260,7 +260,9 @@ absl::Status ContractOnHost(const KernelCall& call) {
   return Contract(call, HostAddress, contractor);
 }
 
-const KernelRegistration kContract("contract", {kNumbers, ContractOnHost});
+const KernelRegistration kContract("contract", {.dtypes = kNumbers,
+                                                .run = ContractOnHost,
+                                                .takes_strides = true});
 
 }  // namespace
 

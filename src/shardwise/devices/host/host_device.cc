@@ -19,9 +19,17 @@ absl::Status CheckWritable(const BufferPtr& buffer) {
   return Invalid("an uploaded buffer cannot be written to");
 }
 
+absl::Status MakeDense(const BufferPtr& buffer) {
+  if (buffer == nullptr) return absl::OkStatus();
+  return static_cast<HostBuffer&>(*buffer).MakeDense();
+}
+
 absl::Status Run(const Kernel& kernel, const KernelCall& call) {
   SW_RETURN_IF_ERROR(CheckOperands(call, kernel.dtypes));
   SW_RETURN_IF_ERROR(CheckWritable(call.output.buffer));
+  for (const Operand& input : call.inputs) {
+    if (!kernel.takes_strides) SW_RETURN_IF_ERROR(MakeDense(input.buffer));
+  }
   return call.output.buffer->size() > 0 ? kernel.run(call) : absl::OkStatus();
 }
 
@@ -46,7 +54,23 @@ class HostDevice final : public Device {
     return std::make_shared<HostBuffer>(rank, array);
   }
 
+  absl::StatusOr<BufferPtr> UploadPart(int rank, const Array& array,
+                                       const Box& box) override {
+    if (NumElements(box) == 0 || array.RunAt(box)) {
+      return Device::UploadPart(rank, array, box);
+    }
+    return std::make_shared<HostBuffer>(rank, array, box);
+  }
+
+  absl::StatusOr<BufferPtr> AllocatePart(int rank, const Array& array,
+                                         const Box& box) override {
+    const std::optional<Array> run = array.RunAt(box);
+    if (!run) return Device::AllocatePart(rank, array, box);
+    return std::make_shared<HostBuffer>(rank, *run);
+  }
+
   absl::StatusOr<Array> Download(const BufferPtr& buffer) override {
+    SW_RETURN_IF_ERROR(MakeDense(buffer));
     Array flat = ArrayOf(buffer).Reshaped({buffer->size()});
     if (flat.borrowed()) return flat.Clone();
     return flat;
@@ -54,6 +78,7 @@ class HostDevice final : public Device {
 
   absl::Status Copy(const View& from, const View& to) override {
     SW_RETURN_IF_ERROR(CheckWritable(to.buffer));
+    SW_RETURN_IF_ERROR(MakeDense(from.buffer));
     const int size = SizeOf(from.buffer->dtype());
     StridedCopy(size, from.shape,
                 ArrayOf(from.buffer).data() + from.offset * size, from.strides,
@@ -79,6 +104,7 @@ class HostDevice final : public Device {
     const int64_t size = result->size();
     if (size == 0) return absl::OkStatus();
     SW_RETURN_IF_ERROR(CheckTerms(reduce, *terms, size));
+    SW_RETURN_IF_ERROR(MakeDense(terms));
     Loop loop{.dims = {{terms->size() / size, {size}}, {size, {1}}},
               .inputs = {{ArrayOf(terms).data(), terms->dtype()}},
               .output = ArrayOf(result).mutable_data(),
@@ -104,6 +130,11 @@ class HostDevice final : public Device {
     absl::Status status = Run(*kernel, call);
     if (status.ok()) return status;
     return WithContext(status, absl::StrCat("kernel ", name));
+  }
+
+  bool IsReentrant(absl::string_view kernel) const override {
+    const Kernel* found = FindKernel(kernel);
+    return found != nullptr && found->reentrant;
   }
 
   absl::Status Synchronize() override { return absl::OkStatus(); }

@@ -1,24 +1,15 @@
 #include "shardwise/devices/host/kernel.h"
 
-#include <memory>
-#include <mutex>
-#include <shared_mutex>
-
-#include "absl/container/flat_hash_map.h"
+#include "shardwise/base/registry.h"
 #include "shardwise/base/status.h"
 
 namespace shardwise::host {
 namespace {
 
-struct Registry {
-  std::shared_mutex mutex;
-  absl::flat_hash_map<std::string, std::unique_ptr<Kernel>> kernels;
-};
-
 // Never destroyed: a kernel may hold objects of an interpreter that ends first.
-Registry& Kernels() {
-  static auto* const registry = new Registry;
-  return *registry;
+Registry<Kernel>& Kernels() {
+  static auto* const kernels = new Registry<Kernel>;
+  return *kernels;
 }
 
 absl::Status CheckSize(const Operand& operand) {
@@ -32,6 +23,13 @@ absl::Status CheckSize(const Operand& operand) {
 }
 
 }  // namespace
+
+absl::Status HostBuffer::MakeDense() {
+  if (box_.empty()) return absl::OkStatus();
+  SW_ASSIGN_OR_RETURN(array_, array_.Slice(box_));
+  box_.clear();
+  return absl::OkStatus();
+}
 
 absl::Status CheckOperands(const KernelCall& call, DTypeSet dtypes) {
   if (!call.inputs.empty() && call.inputs[0].present() &&
@@ -55,21 +53,12 @@ absl::Status CheckTerms(Reduce reduce, const Buffer& terms, int64_t size) {
 
 absl::Status RegisterKernel(std::string name, Kernel kernel) {
   if (!kernel.run) return Invalid("kernel ", Quoted(name), " has no function");
-  Registry& registry = Kernels();
-  const std::unique_lock lock(registry.mutex);
-  if (registry.kernels.contains(name)) {
-    return Invalid("the host device already has a kernel named ", Quoted(name));
-  }
-  registry.kernels.emplace(std::move(name),
-                           std::make_unique<Kernel>(std::move(kernel)));
-  return absl::OkStatus();
+  if (Kernels().Add(name, std::move(kernel))) return absl::OkStatus();
+  return Invalid("the host device already has a kernel named ", Quoted(name));
 }
 
 const Kernel* FindKernel(absl::string_view name) {
-  Registry& registry = Kernels();
-  const std::shared_lock lock(registry.mutex);
-  const auto it = registry.kernels.find(name);
-  return it != registry.kernels.end() ? it->second.get() : nullptr;
+  return Kernels().Find(name);
 }
 
 }  // namespace shardwise::host

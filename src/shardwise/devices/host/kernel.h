@@ -19,12 +19,26 @@ class HostBuffer : public Buffer {
  public:
   HostBuffer(int rank, Array array)
       : Buffer(rank, array.dtype(), array.size()), array_(std::move(array)) {}
+  // The part `box` of `whole`, which it reads in place until it is made dense.
+  HostBuffer(int rank, Array whole, Box box)
+      : Buffer(rank, whole.dtype(), NumElements(box)),
+        array_(std::move(whole)),
+        box_(std::move(box)) {}
 
-  // Of the buffer's size, but of any shape.
+  // Of the buffer's size, but of any shape. The buffer must be dense.
   Array& array() { return array_; }
+  absl::Status MakeDense();
+  const std::byte* data() const {
+    return box_.empty() ? array_.data() : array_.At(box_);
+  }
+  // In elements, for each dim of the shard. Empty if it is dense.
+  Shape strides() const {
+    return box_.empty() ? Shape() : DenseStrides(array_.shape());
+  }
 
  private:
   Array array_;
+  Box box_;
 };
 
 inline Array& ArrayOf(const BufferPtr& buffer) {
@@ -56,6 +70,10 @@ struct Kernel {
   // Writes every element of the output. The device has checked that each buffer
   // has its operand's size. Several threads may call it at once.
   std::function<absl::Status(const KernelCall&)> run;
+  // It reads its inputs through FollowFactors alone, so they need not be dense.
+  bool takes_strides = false;
+  // It waits for no lock, and has no threads but those of ParallelFor.
+  bool reentrant = false;
 };
 
 // For every host device, until the process ends. Refuses a name that is taken.

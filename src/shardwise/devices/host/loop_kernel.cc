@@ -15,12 +15,14 @@ class FactorDims {
       : call_(call), dims_(dims) {}
 
   // False if the operand's shape does not fit its dims or the earlier operands.
-  bool Add(const Operand& operand, int slot) {
+  // Without `strides` it is dense.
+  bool Add(const Operand& operand, int slot, const Shape& strides = {}) {
     if (operand.shape.size() != operand.tensor->dims.size()) return false;
     int64_t stride = 1;
     for (size_t d = operand.shape.size(); d-- > 0;) {
       const auto factors = operand.tensor->dims[d].factors();
       int64_t covered = 1;
+      if (!strides.empty()) stride = strides[d];
       for (size_t f = factors.size(); f-- > 0;) {
         const int64_t size = factors.size() == 1
                                  ? operand.shape[d]
@@ -80,7 +82,7 @@ absl::Status Run(const LoopKernel& kernel, const KernelCall& call) {
 }  // namespace
 
 void* HostAddress(const BufferPtr& buffer) {
-  return const_cast<std::byte*>(ArrayOf(buffer).data());
+  return const_cast<std::byte*>(static_cast<const HostBuffer&>(*buffer).data());
 }
 
 absl::Status FollowFactors(const KernelCall& call, absl::Span<const Need> needs,
@@ -93,7 +95,11 @@ absl::Status FollowFactors(const KernelCall& call, absl::Span<const Need> needs,
   for (int i = 0; i < std::ssize(needs); ++i) {
     if (i < std::ssize(call.inputs) && call.inputs[i].present()) {
       const Operand& input = call.inputs[i];
-      if (!dims.Add(input, i)) return Misfit(input);
+      const Shape strides =
+          address == HostAddress
+              ? static_cast<const HostBuffer&>(*input.buffer).strides()
+              : Shape();
+      if (!dims.Add(input, i, strides)) return Misfit(input);
       loop.inputs.push_back({address(input.buffer), input.dtype()});
     } else if (needs[i] == Need::kGiven) {
       return Invalid("input ", i, " is missing");
@@ -136,7 +142,11 @@ LoopKernelRegistration::LoopKernelRegistration(LoopKernels (*table)()) {
     const auto run = [table, i](const KernelCall& call) {
       return Run(table()[i], call);
     };
-    RegisterKernel(kernels[i].name, {kernels[i].dtypes, run}).IgnoreError();
+    RegisterKernel(kernels[i].name, {.dtypes = kernels[i].dtypes,
+                                     .run = run,
+                                     .takes_strides = true,
+                                     .reentrant = true})
+        .IgnoreError();
   }
 }
 

@@ -1,0 +1,20 @@
+// Pieces of the text that explanations, reports and errors share.
+#ifndef SHARDWISE_IO_PHRASES_H_
+#define SHARDWISE_IO_PHRASES_H_
+
+#include <cstdint>
+#include <string>
+
+#include "shardwise/infer/step.h"
+
+namespace shardwise {
+
+// One line, such as "all_reduce squares over tp: 12,288 bytes".
+std::string StepText(const Step& step);
+
+// "12,288".
+std::string WithCommas(int64_t number);
+
+}  // namespace shardwise
+
+#endif  // SHARDWISE_IO_PHRASES_H_

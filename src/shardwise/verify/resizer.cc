@@ -1,0 +1,318 @@
+#include "shardwise/verify/resizer.h"
+
+#include <numeric>
+
+#include "absl/algorithm/container.h"
+#include "shardwise/base/arithmetic.h"
+#include "shardwise/base/interrupt.h"
+#include "shardwise/base/status.h"
+
+namespace shardwise {
+namespace {
+
+// Shorter dims would leave a wrong index too little room to show.
+constexpr int64_t kLeastSize = 8;
+// Of one extent, before it is taken to be fixed by an attribute.
+constexpr int kMaxRefusals = 16;
+
+// Dims and factors that must have one size.
+struct Extent {
+  int64_t given = 0;
+  int64_t size = 0;
+  std::vector<AxisList> cuts;
+  std::vector<int> sites;
+  std::vector<int> products;
+  bool is_product = false;
+};
+
+// A dim that runs over several factors, as in a reshape.
+struct Product {
+  int dim;
+  std::vector<int> factors;
+  int64_t rest = 1;  // The part of it that no factor covers.
+};
+
+template <typename T>
+void AddOnce(std::vector<T>& items, const T& item) {
+  if (!absl::c_linear_search(items, item)) items.push_back(item);
+}
+
+class Resizer {
+ public:
+  Resizer(const Program& program, const Mesh& mesh)
+      : program_(program), mesh_(mesh) {
+    for (const Slot& slot : program.slots) {
+      first_dim_.push_back(static_cast<int>(extents_.size()));
+      for (const int64_t size : slot.spec.shape()) {
+        extents_.push_back({size, size});
+      }
+    }
+    for (const Site& site : program.sites) {
+      first_factor_.push_back(static_cast<int>(extents_.size()));
+      const Declaration& declaration = site.space->declaration();
+      for (const Factor& factor : declaration.factors) {
+        extents_.push_back({factor.size, factor.size});
+      }
+      slots_.emplace_back(declaration.tensors.size(), kAbsent);
+    }
+    parents_.resize(extents_.size());
+    absl::c_iota(parents_, 0);
+    JoinExtents();
+    DescribeExtents();
+  }
+
+  absl::StatusOr<Program> Run() {
+    for (int id = 0; id < std::ssize(extents_); ++id) {
+      SW_RETURN_IF_ERROR(CheckInterrupt());
+      if (Root(id) == id && !extents_[id].is_product) Lessen(id);
+    }
+    Program resized{
+        .mesh = mesh_, .inputs = program_.inputs, .outputs = program_.outputs};
+    for (int slot = 0; slot < std::ssize(program_.slots); ++slot) {
+      const auto& [tensor, given] = program_.slots[slot];
+      resized.slots.push_back({tensor, SpecOf(slot)});
+      for (int d = 0; d < given.num_dims(); ++d) {
+        if (KeepsItsCuts(DimOf(slot, d))) continue;
+        return Invalid("no size of dim ", d, " of ", Printable(tensor),
+                       " is split on mesh ", mesh_.ToString(), " as it was");
+      }
+    }
+    for (int site = 0; site < std::ssize(program_.sites); ++site) {
+      SW_ASSIGN_OR_RETURN(resized.sites.emplace_back(), Redeclare(site));
+    }
+    return resized;
+  }
+
+ private:
+  int Root(int id) {
+    while (parents_[id] != id) id = parents_[id] = parents_[parents_[id]];
+    return id;
+  }
+  int DimOf(int slot, int d) { return Root(first_dim_[slot] + d); }
+  int FactorOf(int site, int factor) {
+    return Root(first_factor_[site] + factor);
+  }
+  void Join(int a, int b) { parents_[a] = b; }
+
+  // Calls visit(site, dim's declaration, slot, d) for each dim of each call.
+  template <typename Visit>
+  void ForEachDeclaredDim(Visit visit) {
+    for (int site = 0; site < std::ssize(slots_); ++site) {
+      const auto& tensors = program_.sites[site].space->declaration().tensors;
+      for (size_t id = 0; id < tensors.size(); ++id) {
+        const int slot = slots_[site][id];
+        for (int d = 0; slot != kAbsent && d < std::ssize(tensors[id].dims);
+             ++d) {
+          visit(site, tensors[id].dims[d], slot, d);
+        }
+      }
+    }
+  }
+
+  bool IsOneFactor(int site, const Dim& dim) {
+    return dim.num_factors == 1 &&
+           extents_[FactorOf(site, dim.label())].given == dim.size;
+  }
+
+  void JoinExtents() {
+    for (size_t s = 0; s < program_.sites.size(); ++s) {
+      const Site& site = program_.sites[s];
+      for (size_t i = 0; i < site.inputs.size(); ++i) {
+        const int id = site.space->declaration().inputs[i];
+        if (id != kAbsent) slots_[s][id] = site.inputs[i];
+      }
+    }
+    for (const Step& step : program_.steps) {
+      if (step.kind == StepKind::kKernel) {
+        const auto& stages =
+            program_.sites[step.site].space->declaration().stages;
+        slots_[step.site][stages[step.stage].output] = step.writes;
+        continue;
+      }
+      for (int d = 0; d < step.source.num_dims(); ++d) {
+        Join(DimOf(step.reads[0], d), DimOf(step.writes, d));
+      }
+    }
+    ForEachDeclaredDim([&](int site, const Dim& dim, int slot, int d) {
+      if (IsOneFactor(site, dim)) {
+        Join(DimOf(slot, d), FactorOf(site, dim.label()));
+      }
+    });
+  }
+
+  void DescribeExtents() {
+    for (int slot = 0; slot < std::ssize(program_.slots); ++slot) {
+      const Layout& layout = program_.slots[slot].spec.layout();
+      for (int d = 0; d < layout.num_dims; ++d) {
+        AddOnce(extents_[DimOf(slot, d)].cuts, layout.dims[d]);
+      }
+    }
+    ForEachDeclaredDim([&](int site, const Dim& dim, int slot, int d) {
+      Product product{DimOf(slot, d), {}, dim.size};
+      AddOnce(extents_[product.dim].sites, site);
+      if (dim.num_factors == 0 || dim.size == 0 || IsOneFactor(site, dim))
+        return;
+      for (const int factor : dim.factors()) {
+        Extent& extent =
+            extents_[product.factors.emplace_back(FactorOf(site, factor))];
+        AddOnce(extent.sites, site);
+        extent.products.push_back(static_cast<int>(products_.size()));
+        product.rest /= std::max<int64_t>(extent.given, 1);
+      }
+      extents_[product.dim].is_product = true;
+      extents_[product.dim].products.push_back(
+          static_cast<int>(products_.size()));
+      products_.push_back(std::move(product));
+    });
+  }
+
+  // Whether each axis cuts it evenly if and only if it did, and leaves a rank
+  // without elements only if it did.
+  bool KeepsItsCuts(int id) const {
+    const Extent& extent = extents_[id];
+    const Mesh& before = program_.mesh;
+    const auto starves = [](int64_t size, AxisList axes, const Mesh& mesh) {
+      return ShardRange(size, axes, mesh, mesh.num_devices() - 1).size == 0;
+    };
+    return absl::c_all_of(extent.cuts, [&](AxisList axes) {
+      for (int n = 1; n <= axes.size(); ++n) {
+        if (Divides(mesh_.Count(axes.First(n)), extent.size) !=
+            Divides(before.Count(axes.First(n)), extent.given)) {
+          return false;
+        }
+      }
+      return !starves(extent.size, axes, mesh_) ||
+             starves(extent.given, axes, before);
+    });
+  }
+
+  // Extents, and the sizes that they had.
+  using Changes = std::vector<std::pair<int, int64_t>>;
+
+  void Undo(Changes& changes, size_t kept) {
+    for (; changes.size() > kept; changes.pop_back()) {
+      extents_[changes.back().first].size = changes.back().second;
+    }
+  }
+
+  // Sets a size, and those that follow from it through products.
+  bool Set(int id, int64_t size, Changes& changes) {
+    Extent& extent = extents_[id];
+    const auto is_it = [&](const auto& change) { return change.first == id; };
+    if (absl::c_any_of(changes, is_it)) return false;
+    const size_t kept = changes.size();
+    changes.emplace_back(id, std::exchange(extent.size, size));
+    const auto balances = [&](int p) { return Balance(products_[p], changes); };
+    if (KeepsItsCuts(id) && absl::c_all_of(extent.products, balances))
+      return true;
+    Undo(changes, kept);
+    return false;
+  }
+
+  bool Balance(const Product& product, Changes& changes) {
+    int64_t whole = product.rest;
+    for (const int id : product.factors) {
+      whole = SaturatingMultiply(whole, extents_[id].size);
+    }
+    const int64_t dim = extents_[product.dim].size;
+    if (whole == dim || Set(product.dim, whole, changes)) return true;
+    return whole > 0 && absl::c_any_of(product.factors, [&](int id) {
+             const int64_t others = whole / extents_[id].size;
+             return others > 0 && dim % others == 0 && dim / others > 1 &&
+                    Set(id, dim / others, changes);
+           });
+  }
+
+  bool OpsAccept(const Changes& changes) {
+    std::vector<bool> asked(program_.sites.size());
+    for (const auto& [id, size] : changes) {
+      for (const int site : extents_[id].sites) {
+        if (!asked[site] && !Redeclare(site).ok()) return false;
+        asked[site] = true;
+      }
+    }
+    return true;
+  }
+
+  void Lessen(int id) {
+    const int64_t now = extents_[id].size;
+    const bool may_stay = KeepsItsCuts(id);
+    const int64_t first = std::max<int64_t>(std::min(now, kLeastSize), 2);
+    // Twice the devices, less one, is uneven and starves nobody.
+    const int64_t last = first + 4 * int64_t{mesh_.num_devices()} + 256;
+    int refusals = 0;
+    for (int64_t size = first; size < (may_stay ? std::min(now, last) : last) &&
+                               refusals < kMaxRefusals;
+         ++size) {
+      Changes changes;
+      if (!Set(id, size, changes)) continue;
+      if (OpsAccept(changes)) return;
+      Undo(changes, 0);
+      ++refusals;
+    }
+  }
+
+  TensorSpec SpecOf(int slot) {
+    const TensorSpec& given = program_.slots[slot].spec;
+    Shape shape = given.shape();
+    for (int d = 0; d < given.num_dims(); ++d) {
+      shape[d] = extents_[DimOf(slot, d)].size;
+    }
+    return {std::move(shape), given.dtype(), DistAttr(mesh_, given.layout())};
+  }
+
+  // The site's call on the present sizes, if it lays every tensor as before.
+  absl::StatusOr<Site> Redeclare(int index) {
+    Site site = program_.sites[index];
+    const StrategySpace& before = *program_.sites[index].space;
+    const OpDef& op = *before.call().op;
+    const std::vector<int>& slots = slots_[index];
+    Specs inputs(site.inputs.size());
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (site.inputs[i] != kAbsent) inputs[i] = SpecOf(site.inputs[i]);
+    }
+    Attrs attrs = before.call().attrs;
+    for (size_t i = 0; i < attrs.size(); ++i) {
+      if (op.attrs[i].type != AttrType::kShape) continue;
+      const int id =
+          before.declaration().outputs[OutputShapedBy(op, op.attrs[i])];
+      if (id == kAbsent || slots[id] == kAbsent) continue;
+      const Shape shape = SpecOf(slots[id]).shape();
+      attrs[i].second = std::vector(shape.begin(), shape.end());
+    }
+    SW_ASSIGN_OR_RETURN(OpCall call, Declare(op, inputs, attrs));
+    SW_ASSIGN_OR_RETURN(StrategySpace space,
+                        StrategySpace::CreateForIds(std::move(call)));
+    SW_ASSIGN_OR_RETURN(site.strategy, space.Parse(before.Id(site.strategy)));
+    const Strategy& old = program_.sites[index].strategy;
+    bool same = space.declaration().tensors.size() == slots.size();
+    for (int id = 0; same && id < std::ssize(slots); ++id) {
+      same = space.Made(site.strategy, id) == before.Made(old, id) &&
+             space.Used(site.strategy, id) == before.Used(old, id) &&
+             (slots[id] == kAbsent || space.declaration().tensors[id].shape() ==
+                                          SpecOf(slots[id]).shape());
+    }
+    if (!same) return Invalid(op.name, " lays its tensors otherwise");
+    site.space = std::make_shared<const StrategySpace>(std::move(space));
+    return site;
+  }
+
+  const Program& program_;
+  const Mesh& mesh_;
+  // One for each dim of each slot, then for each factor of each site. Of those
+  // that are joined, only the root is kept up.
+  std::vector<Extent> extents_;
+  std::vector<int> parents_;
+  std::vector<int> first_dim_;
+  std::vector<int> first_factor_;
+  std::vector<Product> products_;
+  std::vector<std::vector<int>> slots_;  // By site and declared tensor.
+};
+
+}  // namespace
+
+absl::StatusOr<Program> Resize(const Program& program, const Mesh& mesh) {
+  return Resizer(program, mesh).Run();
+}
+
+}  // namespace shardwise

@@ -1,0 +1,18 @@
+// Chooses small sizes for the tensors of a program.
+#ifndef SHARDWISE_VERIFY_RESIZER_H_
+#define SHARDWISE_VERIFY_RESIZER_H_
+
+#include <vector>
+
+#include "shardwise/infer/program.h"
+
+namespace shardwise {
+
+// The slots and sites of `program` on `mesh`, which has the same axes, with the
+// least sizes that keep every layout, and keep each split even or uneven. A
+// size stays if an op's attributes depend on it. The result has no steps.
+absl::StatusOr<Program> Resize(const Program& program, const Mesh& mesh);
+
+}  // namespace shardwise
+
+#endif  // SHARDWISE_VERIFY_RESIZER_H_
