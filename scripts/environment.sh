@@ -8,10 +8,11 @@ if command -v ccache >/dev/null; then
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
 fi
 
-# Runs a command with its output in build/build.log, which is shown if it fails.
+# Runs a command with its output in $log, or build/build.log, which is shown if it fails.
 quietly() {
+  local file=${log:-build/build.log}
   mkdir -p build
-  "$@" >build/build.log 2>&1 && return
-  cat build/build.log >&2
+  "$@" >"$file" 2>&1 && return
+  cat "$file" >&2
   return 1
 }
