@@ -1,25 +1,18 @@
-// Times kernels on data that is already on a device, in GB/s of operands read
-// and written, beside the driver's plain copy.
+// Times kernels on data that is already on a device, in bytes a second of
+// operands read and written, beside the driver's plain copy.
 //
-// usage: device_kernels [--quick] [DEVICE...]   (by default all that work here)
-#include <algorithm>
-#include <chrono>
-#include <cstdio>
+// usage: device_kernels [--quick] [--benchmark_filter=host/float32]
+#include <benchmark/benchmark.h>
+
 #include <cstdlib>
 #include <deque>
 #include <functional>
-#include <limits>
 
 #include "shardwise/base/status.h"
 #include "shardwise/devices/registry.h"
 
 namespace shardwise {
 namespace {
-
-struct Settings {
-  int64_t side = 4096;
-  int repeats = 7;
-};
 
 // An operand's dims are letters: r for the rows and c for the columns.
 struct Row {
@@ -28,27 +21,53 @@ struct Row {
   std::string output;
 };
 
+// The first `quarters` quarters of each row, read across or down.
+struct Copy {
+  const char* name;
+  int quarters;
+  bool transposes;
+};
+
 class Bench {
  public:
-  Bench(Device& device, DType dtype, Settings settings)
-      : device_(device), dtype_(dtype), settings_(settings) {}
+  Bench(benchmark::State& state, Device& device, DType dtype)
+      : state_(state), device_(device), dtype_(dtype), side_(state.range(0)) {}
 
-  absl::Status Run() {
-    SW_RETURN_IF_ERROR(TimeMoves());
-    for (const Row& row :
-         std::vector<Row>{{"add", {"rc", "c", "rc"}, "rc"},
-                          {"relu", {"rc"}, "rc"},
-                          {"relu_grad", {"rc", "rc"}, "rc"},
-                          {"gelu", {"rc"}, "rc"},
-                          {"gelu_tanh_grad", {"rc", "rc"}, "rc"},
-                          {"sum_squares", {"rc"}, "r"},
-                          {"rms_scale", {"rc", "r", "c", "c"}, "rc"},
-                          {"rms_dot", {"rc", "c", "rc"}, "r"},
-                          {"rms_input_grad", {"rc", "c", "r", "rc", "r"}, "rc"},
-                          {"rms_weight_grad", {"rc", "r", "rc"}, "c"}}) {
-      SW_RETURN_IF_ERROR(TimeKernel(row));
+  absl::Status Time(const Row& row) {
+    const Stage stage{.kernel = row.kernel, .constants = {4096}};
+    KernelCall call{.stage = &stage};
+    SW_ASSIGN_OR_RETURN(call.output, Make(row.output));
+    int64_t bytes = Bytes(call.output.buffer);
+    for (const std::string& dims : row.inputs) {
+      SW_ASSIGN_OR_RETURN(call.inputs.emplace_back(), Make(dims));
+      bytes += Bytes(call.inputs.back().buffer);
     }
-    return absl::OkStatus();
+    return Repeat(bytes, [&] { return device_.Launch(call); });
+  }
+
+  absl::Status Time(const Copy& copy) {
+    SW_ASSIGN_OR_RETURN(const Operand from, Make("rc"));
+    SW_ASSIGN_OR_RETURN(const Operand to, Make("rc"));
+    const Shape shape = {side_, side_ / 4 * copy.quarters};
+    const Shape strides = copy.transposes ? Shape{1, side_} : Shape{side_, 1};
+    return Repeat(Bytes(from.buffer) / 2 * copy.quarters, [&] {
+      return device_.Copy({from.buffer, 0, shape, strides},
+                          {to.buffer, 0, shape, DenseStrides(shape)});
+    });
+  }
+
+  absl::Status TimeFill() {
+    SW_ASSIGN_OR_RETURN(const Operand to, Make("rc"));
+    return Repeat(Bytes(to.buffer), [&] { return device_.Fill(to.buffer, 1); });
+  }
+
+  absl::Status TimeCombine() {
+    SW_ASSIGN_OR_RETURN(const Operand terms, Make("rc"));
+    SW_ASSIGN_OR_RETURN(const BufferPtr sum,
+                        device_.Allocate(0, dtype_, side_ * side_ / 4));
+    return Repeat(Bytes(terms.buffer) + Bytes(sum), [&] {
+      return device_.Combine(Reduce::kSum, terms.buffer, sum);
+    });
   }
 
  private:
@@ -58,7 +77,7 @@ class Bench {
       Dim& dim = tensor.dims.emplace_back();
       dim.factor_ids[dim.num_factors++] = letter == 'r' ? 0 : 1;
     }
-    const Shape shape(dims.size(), settings_.side);
+    const Shape shape(dims.size(), side_);
     SW_ASSIGN_OR_RETURN(
         BufferPtr buffer,
         device_.Allocate(0, dims == "r" ? Accumulator(dtype_) : dtype_,
@@ -71,96 +90,84 @@ class Bench {
     return buffer->size() * SizeOf(buffer->dtype());
   }
 
-  // The best of several runs. The first row is the one to compare with.
-  absl::Status Time(const char* name, int64_t bytes,
-                    const std::function<absl::Status()>& work) {
-    double best = std::numeric_limits<double>::infinity();
-    for (int i = 0; i < settings_.repeats; ++i) {
-      SW_RETURN_IF_ERROR(device_.Synchronize());
-      const auto start = std::chrono::steady_clock::now();
+  absl::Status Repeat(int64_t bytes,
+                      const std::function<absl::Status()>& work) {
+    // The first run may compile the kernel.
+    do {
       SW_RETURN_IF_ERROR(work());
       SW_RETURN_IF_ERROR(device_.Synchronize());
-      const std::chrono::duration<double> took =
-          std::chrono::steady_clock::now() - start;
-      best = std::min(best, took.count());
-    }
-    const double rate = static_cast<double>(bytes) / best / 1e9;
-    if (plain_ == 0) plain_ = rate;
-    std::printf("| %s | %s | %s | %.1f | %.2f |\n", device_.name().c_str(),
-                std::string(Name(dtype_)).c_str(), name, rate, rate / plain_);
+    } while (state_.KeepRunning());
+    state_.SetBytesProcessed(state_.iterations() * bytes);
     return absl::OkStatus();
   }
 
-  absl::Status TimeMoves() {
-    SW_ASSIGN_OR_RETURN(const Operand from, Make("rc"));
-    SW_ASSIGN_OR_RETURN(const Operand to, Make("rc"));
-    const int64_t n = settings_.side;
-    const int64_t bytes = Bytes(from.buffer);
-    const auto copy = [&](const char* name, int64_t columns,
-                          const Shape& strides) {
-      return Time(name, 2 * bytes / n * columns, [&] {
-        return device_.Copy({from.buffer, 0, {n, columns}, strides},
-                            {to.buffer, 0, {n, columns}, {columns, 1}});
-      });
-    };
-    SW_RETURN_IF_ERROR(copy("plain copy", n, {n, 1}));
-    SW_RETURN_IF_ERROR(copy("strided copy", n / 4 * 3, {n, 1}));
-    SW_RETURN_IF_ERROR(copy("transposing copy", n, {1, n}));
-    SW_RETURN_IF_ERROR(
-        Time("fill", bytes, [&] { return device_.Fill(to.buffer, 1); }));
-    SW_ASSIGN_OR_RETURN(const BufferPtr sum,
-                        device_.Allocate(0, dtype_, n * n / 4));
-    return Time("combine 4 terms", bytes + Bytes(sum), [&] {
-      return device_.Combine(Reduce::kSum, from.buffer, sum);
-    });
-  }
-
-  absl::Status TimeKernel(const Row& row) {
-    const Stage stage{.kernel = row.kernel, .constants = {4096}};
-    KernelCall call{.stage = &stage};
-    SW_ASSIGN_OR_RETURN(call.output, Make(row.output));
-    int64_t bytes = Bytes(call.output.buffer);
-    for (const std::string& dims : row.inputs) {
-      SW_ASSIGN_OR_RETURN(call.inputs.emplace_back(), Make(dims));
-      bytes += Bytes(call.inputs.back().buffer);
-    }
-    return Time(row.kernel, bytes, [&] { return device_.Launch(call); });
-  }
-
+  benchmark::State& state_;
   Device& device_;
   DType dtype_;
-  Settings settings_;
+  int64_t side_;
   std::deque<TensorDecl> tensors_;
-  double plain_ = 0;
 };
 
-absl::Status Main(std::vector<std::string> names) {
-  const Settings settings =
-      std::erase(names, "--quick") > 0 ? Settings{64, 1} : Settings();
-  const bool all = names.empty();
-  for (const DeviceInfo& info : ListDevices()) {
-    if (all && info.status.ok()) names.push_back(info.name);
-    std::printf("%s: %s\n", info.name.c_str(),
-                info.status.ok() ? info.cards[0].c_str() : "not usable here");
+bool failed = false;
+
+void RegisterAll(const std::string& device_name, DType dtype, int64_t side) {
+  const auto add = [&](absl::string_view name,
+                       const std::function<absl::Status(Bench&)>& time) {
+    const auto run = [=](benchmark::State& state) {
+      const auto device = OpenDevice(device_name);
+      absl::Status status = device.status();
+      if (status.ok()) {
+        Bench bench(state, **device, dtype);
+        status = time(bench);
+      }
+      if (status.ok()) return;
+      state.SkipWithError(std::string(status.message()).c_str());
+      failed = true;
+    };
+    benchmark::RegisterBenchmark(
+        absl::StrCat(device_name, "/", Name(dtype), "/", name).c_str(), run)
+        ->Arg(side)
+        ->UseRealTime()
+        ->Unit(benchmark::kMillisecond);
+  };
+  for (const Copy copy :
+       {Copy{"plain_copy", 4, false}, Copy{"strided_copy", 3, false},
+        Copy{"transposing_copy", 4, true}}) {
+    add(copy.name, [=](Bench& bench) { return bench.Time(copy); });
   }
-  std::printf(
-      "\n| device | dtype | kernel | GB/s | of a plain copy "
-      "|\n|---|---|---|---|---|\n");
-  for (const std::string& name : names) {
-    SW_ASSIGN_OR_RETURN(const auto device, OpenDevice(name));
-    for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
-      SW_RETURN_IF_ERROR(Bench(*device, dtype, settings).Run());
-    }
+  add("fill", &Bench::TimeFill);
+  add("combine_4_terms", &Bench::TimeCombine);
+  for (const Row& row :
+       std::vector<Row>{{"add", {"rc", "c", "rc"}, "rc"},
+                        {"relu", {"rc"}, "rc"},
+                        {"relu_grad", {"rc", "rc"}, "rc"},
+                        {"gelu", {"rc"}, "rc"},
+                        {"gelu_tanh_grad", {"rc", "rc"}, "rc"},
+                        {"sum_squares", {"rc"}, "r"},
+                        {"rms_scale", {"rc", "r", "c", "c"}, "rc"},
+                        {"rms_dot", {"rc", "c", "rc"}, "r"},
+                        {"rms_input_grad", {"rc", "c", "r", "rc", "r"}, "rc"},
+                        {"rms_weight_grad", {"rc", "r", "rc"}, "c"}}) {
+    add(row.kernel, [=](Bench& bench) { return bench.Time(row); });
   }
-  return absl::OkStatus();
 }
 
 }  // namespace
 }  // namespace shardwise
 
 int main(int argc, char** argv) {
-  const absl::Status status = shardwise::Main({argv + 1, argv + argc});
-  if (status.ok()) return EXIT_SUCCESS;
-  std::fprintf(stderr, "%s\n", std::string(status.message()).c_str());
-  return EXIT_FAILURE;
+  benchmark::Initialize(&argc, argv);
+  const bool quick = argc == 2 && absl::string_view(argv[1]) == "--quick";
+  if (!quick && benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
+  for (const shardwise::DeviceInfo& device : shardwise::ListDevices()) {
+    benchmark::AddCustomContext(
+        device.name, device.status.ok() ? device.cards[0] : "not usable here");
+    if (!device.status.ok()) continue;
+    for (const auto dtype :
+         {shardwise::DType::kFloat32, shardwise::DType::kBFloat16}) {
+      shardwise::RegisterAll(device.name, dtype, quick ? 64 : 4096);
+    }
+  }
+  const bool ran = benchmark::RunSpecifiedBenchmarks() > 0;
+  return ran && !shardwise::failed ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -4,11 +4,17 @@ DTensor runs in this process on a fake process group. It is timed on a seeded sa
 pairs, with its caches cold, as they are when a planner builds its tables.
 """
 
-import argparse
 import os
 import random
 import tempfile
 import time
+
+import torch
+from dtensor import device_mesh
+from measure import parser
+from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.distributed.tensor._collective_utils import redistribute_cost
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, ShardOrderEntry, TensorMeta
 
 import shardwise as sw
 
@@ -67,19 +73,7 @@ def report(label, mesh, **options):
     return dump, seconds
 
 
-def dtensor_seconds_a_pair(dump, samples):
-    import torch
-    import torch.distributed as dist
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor import Partial, Replicate, Shard
-    from torch.distributed.tensor._collective_utils import redistribute_cost
-    from torch.distributed.tensor._dtensor_spec import DTensorSpec, ShardOrderEntry, TensorMeta
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    shape = dump["mesh"]["shape"]
-    dist.init_process_group("fake", rank=0, world_size=sw.Mesh(shape).size, store=FakeStore())
-    mesh = init_device_mesh("cpu", tuple(shape))
-
+def dtensor_seconds_a_pair(dump, mesh, samples):
     def spec(tensor, index):
         layout = dump["layouts"][index]
         placements = [
@@ -108,27 +102,28 @@ def dtensor_seconds_a_pair(dump, samples):
         except (AssertionError, RuntimeError):
             refused += 1
     seconds = time.perf_counter() - start
-    dist.destroy_process_group()
     return seconds / samples, refused
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--samples", type=int, default=1000, help="pairs for DTensor; 0 for none")
-    samples = parser.parse_args().samples
-    small = {"dp": 4, "cp": 2, "tp": 8}
+    quick = parser(__doc__).parse_args().quick
+    samples = 2 if quick else 1000
+    small = {"tp": 2} if quick else {"dp": 4, "cp": 2, "tp": 8}
     large = {"dp": 8, "fsdp": 8, "cp": 2, "tp": 8}
     cost = {"latency": 1e-5, "bandwidth": {"dp": 25e9, "cp": 25e9, "tp": 300e9}}
-    print("| Mesh | Strategies | Matrix entries | Build | JSON | Binary |\n" + "|---" * 6 + "|")
+    name = "x".join(map(str, small.values()))
+    print("\n| Mesh | Strategies | Matrix entries | Build | JSON | Binary |\n" + "|---" * 6 + "|")
     compared = {
-        "all layouts": report("4x2x8", small),
-        "one axis order": report("4x2x8, one axis order", small, all_axis_orders=False),
+        "all layouts": report(name, small),
+        "one axis order": report(f"{name}, one axis order", small, all_axis_orders=False),
     }
-    report("4x2x8, in seconds", small, cost=cost)
-    report("8x8x2x8, three filters", large, **FILTERS)
+    if not quick:
+        report(f"{name}, in seconds", small, cost=cost)
+        report("8x8x2x8, three filters", large, **FILTERS)
     print()
-    for label, (dump, seconds) in compared.items() if samples else ():
-        theirs, refused = dtensor_seconds_a_pair(dump, samples)
+    for label, (dump, seconds) in compared.items():
+        with device_mesh(dump["mesh"]["shape"]) as mesh:
+            theirs, refused = dtensor_seconds_a_pair(dump, mesh, samples)
         ours = seconds / entries(dump)
         print(
             f"{label}: DTensor {theirs * 1e6:,.0f} us a pair ({refused} of {samples} refused); "

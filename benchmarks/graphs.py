@@ -1,7 +1,4 @@
-"""Graph plans beside JAX: traffic under each scheme, and the time to propagate.
-
-python benchmarks/graphs.py [traffic] [time]
-"""
+"""Graph plans beside JAX: traffic under each scheme, and the time to propagate."""
 
 # ruff: noqa: E402
 import dataclasses
@@ -27,6 +24,7 @@ from decoder import SCHEMES, Config, Decoder, Scheme
 from jax._src.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxlib.mlir import ir, passmanager
+from measure import parser
 
 import shardwise as sw
 
@@ -153,9 +151,9 @@ def median_ms(work: Callable[[Any], object], prepare: Callable[[], Any], runs: i
     return statistics.median(times) * 1e3
 
 
-def propagation_time() -> None:
+def propagation_time(layers: int) -> None:
     scheme = only_inputs(SCHEMES["tensor"])
-    config, graph = model(32, scheme)
+    config, graph = model(layers, scheme)
     plan = sw.propagate(graph, backward=True)
     text = lower(plan, config, scheme).as_text()
     with mlir.make_ir_context():
@@ -164,18 +162,19 @@ def propagation_time() -> None:
         shardy = median_ms(lambda m: passes.run(m.operation), lambda: ir.Module.parse(text), 5)
     kernels = sum(step.kind == "kernel" for step in plan.steps)
     print("\nPropagation, forward and backward, with only the inputs annotated")
-    print(f"Shardy, 32 layers, {text.count('= stablehlo.'):,} primitive ops: {shardy:.1f} ms")
-    print(f"Shardwise, 32 layers, {graph!r}, {kernels:,} kernels in the plan")
-    for layers in (32, 320):
-        graph = model(layers, scheme)[1]
+    print(f"Shardy, {layers} layers, {text.count('= stablehlo.'):,} primitive ops: {shardy:.1f} ms")
+    print(f"Shardwise, {layers} layers, {graph!r}, {kernels:,} kernels in the plan")
+    for count in (layers, 10 * layers):
+        graph = model(count, scheme)[1]
         chosen = median_ms(lambda g: sw.propagate(g, backward=True).outputs, lambda g=graph: g, 15)
         whole = median_ms(lambda g: sw.propagate(g, backward=True).comm_bytes, lambda g=graph: g, 9)
-        print(f"  {layers} layers: {chosen:.1f} ms, and {whole:.1f} ms with every step and reason")
-        if layers == 32:
+        print(f"  {count} layers: {chosen:.1f} ms, and {whole:.1f} ms with every step and reason")
+        if count == layers:
             print(f"  Shardy takes {shardy / chosen:.1f} and {shardy / whole:.1f} times as long")
 
 
 if __name__ == "__main__":
-    parts = {"traffic": traffic, "time": propagation_time}
-    for part in sys.argv[1:] or parts:
-        parts[part]()
+    quick = parser(__doc__).parse_args().quick
+    if not quick:
+        traffic()
+    propagation_time(1 if quick else 32)

@@ -1,92 +1,142 @@
-"""Times infer_forward from Python, on meshes of 1 to 6 axes.
+"""Times infer_forward from Python beside DTensor's propagation, on meshes of 1 to 4 axes.
 
-Every call has a new shape, and includes reading plan.outputs. Nothing is cached.
+Each of our calls has a new shape, and includes reading plan.outputs. DTensor repeats one shape,
+which is two to five times faster for it: only its cache of whole answers is bypassed.
 """
 
-import argparse
-import random
-import statistics
-import time
-from typing import Any
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from dtensor import device_mesh, spec_like
+from measure import against, figure, in_turn, parser, row, seconds, table
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._op_schema import OpSchema
+from torch.distributed.tensor._ops import single_dim_strategy
 
 import shardwise as sw
 
-# Each letter is a dim. Its size is drawn anew for each call.
-CALLS: dict[str, tuple[list[str], dict[str, object]]] = {
-    "matmul": (["mk", "kn"], {}),
-    "fused_gemm_epilogue": (["bmk", "kn", "n"], {"activation": "gelu"}),
-    "matmul_grad": (["bmk", "kn", "bmn"], {}),
-    "rms_norm": (["bmh", "h", "h", "bmh"], {}),
+ATEN = torch.ops.aten
+PROPAGATOR = DTensor._op_dispatcher.sharding_propagator
+
+
+class Work(NamedTuple):
+    op: str
+    # Each input's dims and its placements along four axes: data, row-parallel, column-parallel and
+    # data again. A smaller mesh takes the first ones.
+    inputs: list[tuple[str, str]]
+    peer: Any
+    arguments: Callable[..., tuple[Any, ...]]  # The peer's, from its specs of our inputs.
+    goals: tuple[int, ...]
+
+
+X = ("mk", "S(0) S(1) R S(0)")
+FITTING = [X, ("kn", "R S(0) S(1) R")]
+CONFLICTING = [X, ("kn", "S(1) S(1) S(0) P")]
+BIAS = ("n", "R R S(0) R")
+ROWS, WEIGHT = ("bmk", X[1]), ("k", "R R R R")
+
+
+def product(inputs: list[tuple[str, str]]) -> Work:
+    return Work("matmul", inputs, ATEN.mm.default, lambda x, y: (x, y), (250, 1000, 1000, 1000))
+
+
+def linear(inputs: list[tuple[str, str]]) -> Work:
+    return product([*inputs, BIAS])._replace(
+        op="fused_gemm_epilogue", peer=ATEN.addmm.default, arguments=lambda x, y, b: (b, x, y)
+    )
+
+
+def norm_grad_arguments(x: Any, weight: Any, inv_var: Any, grad: Any) -> tuple[Any, ...]:
+    kept = torch.empty(*inv_var.shape, 1, device="meta")  # DTensor's statistic keeps its dim.
+    meta = inv_var.tensor_meta._replace(shape=kept.shape, stride=kept.stride())
+    rstd = inv_var.shallow_copy_with_tensor_meta(meta)
+    return grad, x, list(weight.shape), rstd, weight, [True, True]
+
+
+PROPAGATED = {
+    "matmul, fitting": product(FITTING),
+    "matmul, conflicting": product(CONFLICTING),
+    "fused_gemm_epilogue, fitting": linear(FITTING),
+    "fused_gemm_epilogue, conflicting": linear(CONFLICTING),
+    "rms_norm": Work(
+        "rms_norm",
+        [ROWS, WEIGHT],
+        ATEN._fused_rms_norm.default,
+        lambda x, weight: (x, list(weight.shape), weight, 1e-6),
+        (200,) * 4,
+    ),
+    "rms_norm_grad": Work(
+        "rms_norm_grad",
+        [ROWS, WEIGHT, ("bm", X[1]), ROWS],
+        ATEN._fused_rms_norm_backward.default,
+        norm_grad_arguments,
+        (200,) * 4,
+    ),
 }
-KINDS = {
-    "fitting": "each axis splits the same factor of every input",
-    "conflicting": "each input is split at random",
-    "partial": "as conflicting, with partial sums too",
-    "pinned": "as partial, with an output pinned at random",
-    "cost model": "as partial, with one axis ten times slower",
+SEARCHED = {
+    "matmul, fitting": product(FITTING)._replace(goals=(100,) * 4),
+    "matmul, conflicting": product(CONFLICTING)._replace(goals=(100,) * 4),
 }
+SERIAL = itertools.count()
 
 
-def random_spec(
-    rng: random.Random, shape: list[int], mesh: sw.Mesh, partial: bool
-) -> sw.TensorSpec:
-    places: list[list[int]] = [[] for _ in range(len(shape) + 2)]  # Dims, replicated, partial.
-    for axis in rng.sample(range(len(mesh.shape)), len(mesh.shape)):
-        rng.choice(places if partial else places[:-1]).append(axis)
-    return sw.TensorSpec(shape, mesh, places[:-2], partial=places[-1])
+def new_inputs(work: Work, mesh: sw.Mesh) -> list[sw.TensorSpec]:
+    sizes = {"b": 16, "m": 2048 + 16 * next(SERIAL), "k": 4096, "n": 1024}
+    return [
+        sw.TensorSpec.from_placements(
+            [sizes[dim] for dim in dims], mesh, placements.split()[: len(mesh.shape)]
+        )
+        for dims, placements in work.inputs
+    ]
 
 
-def draw(rng: random.Random, op: str, kind: str, mesh: sw.Mesh) -> dict[str, Any]:
-    """The arguments of one call."""
-    operands, attrs = CALLS[op]
-    axes = len(mesh.shape)
-    sizes = {letter: 64 * rng.randint(8, 64) for letter in sorted(set("".join(operands)))}
-    splits = rng.choices(list(sizes), k=axes)
-    inputs = []
-    for dims in operands:
-        shape = [sizes[letter] for letter in dims]
-        if kind == "fitting":
-            mapping = [[a for a in range(axes) if splits[a] == letter] for letter in dims]
-            inputs.append(sw.TensorSpec(shape, mesh, mapping))
-        else:
-            inputs.append(random_spec(rng, shape, mesh, partial=kind != "conflicting"))
-    arguments: dict[str, Any] = {"op": op, "inputs": inputs, "attrs": attrs}
-    if kind == "pinned":
-        out = sw.infer_forward(op, [sw.TensorSpec(s.shape, mesh) for s in inputs], attrs).outputs[0]
-        arguments["outputs"] = random_spec(rng, list(out.shape), mesh, partial=True)
-    if kind == "cost model":
-        fast = axes - 1
-        arguments["cost"] = sw.CostModel([1e-5] + [1e-6] * fast, [1e10] + [1e11] * fast)
-    return arguments
+def pruned_search(schema: Any) -> None:
+    found = single_dim_strategy._dijkstra_expand_single_dim_strategy_to_mesh(
+        schema.args_spec[0].mesh,
+        PROPAGATOR._wrap_with_op_strategy(schema),
+        PROPAGATOR.op_single_dim_strategy_funcs[schema.op],
+        PROPAGATOR._propagate_tensor_meta_non_cached(schema),
+    )
+    assert found is not None, "DTensor's pruned search declined the call"
 
 
-def microseconds(arguments: dict[str, Any]) -> float:
-    start = time.thread_time()
-    _ = sw.infer_forward(**arguments).outputs
-    return (time.thread_time() - start) * 1e6
+def compare(work: Work, peer: Callable[[Any], object], axes: int, quick: bool) -> str:
+    mesh = sw.Mesh([2] * axes)
+    info = PROPAGATOR.op_to_schema_info_for_single_dim_strategy.get(work.peer)
+
+    def ours() -> float:
+        calls = [new_inputs(work, mesh) for _ in range(2 if quick else 1000)]
+
+        def answer(op: str = work.op) -> None:
+            for inputs in calls:
+                _ = sw.infer_forward(op, inputs).outputs
+
+        return seconds(answer) / len(calls)
+
+    with device_mesh(mesh.shape) as their_mesh:
+        specs = [spec_like(spec, their_mesh) for spec in new_inputs(work, mesh)]
+        schema = OpSchema(work.peer, work.arguments(*specs), {}, schema_info=info)
+
+        def theirs() -> float:
+            return min(seconds(lambda: peer(schema)) for _ in range(1 if axes > 2 else 3))
+
+        mine, other = in_turn([ours, theirs], 1 if quick else {3: 7, 4: 3}.get(axes, 15))
+    ratio = against(other / mine, work.goals[axes - 1])
+    return f"{figure(other * 1e6)} / {figure(mine * 1e6)} = {ratio}"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--calls", type=int, default=50, help="for each figure")
-    parser.add_argument("--axes", type=int, default=6, choices=range(1, 9), help="the most")
-    args = parser.parse_args()
-    meshes = [sw.Mesh([2] * axes) for axes in range(1, args.axes + 1)]
-    print("Microseconds of CPU time a call, by mesh axes: the median, then the slowest.\n")
-    print("| op | inputs |", " | ".join(str(len(mesh.shape)) for mesh in meshes), "|")
-    print("|---|---|" + "---|" * len(meshes))
-    rng = random.Random(0)
-    for op in CALLS:
-        for kind in KINDS:
-            cells = []
-            for mesh in meshes:
-                calls = [draw(rng, op, kind, mesh) for _ in range(max(args.calls, 1) + 1)]
-                times = [microseconds(call) for call in calls][1:]
-                cells.append(f"{statistics.median(times):,.0f} / {max(times):,.0f}")
-            print(f"| {op} | {kind} |", " | ".join(cells), "|", flush=True)
-    print()
-    for kind, meaning in KINDS.items():
-        print(f"- {kind}: {meaning}")
+    quick = parser(__doc__).parse_args().quick
+    axes = range(1, 2 if quick else 5)
+    for title, works, peer in [
+        ("DTensor's uncached propagation", PROPAGATED, PROPAGATOR.propagate_op_sharding_non_cached),
+        ("DTensor's pruned search", SEARCHED, pruned_search),
+    ]:
+        table(f"{title} over infer_forward, in µs a call, by mesh axes", "call", *map(str, axes))
+        for name, work in works.items():
+            row(name, *(compare(work, peer, count, quick) for count in axes))
 
 
 if __name__ == "__main__":

@@ -54,12 +54,8 @@ def test_the_main_example_explains_and_checks_every_op(dtype):
     assert text.endswith("12 of 12 ops match the unsharded result.\n")
 
 
-@pytest.mark.parametrize(
-    ("command", "last_row"),
-    [
-        ("inference.py --calls 1 --axes 2", "| rms_norm | cost model |"),
-        ("kernels.py --size 16 --repeats 1", "reduce_scatter on 4 ranks | host |"),
-    ],
-)
-def test_the_benchmarks_run(command, last_row):
-    assert last_row in python(*f"benchmarks/{command}".split())
+def test_the_benchmarks_run():
+    # It judges no figure.
+    sections = python("benchmarks/run.py", "--quick").split("\n## ")[1:]
+    assert len(sections) == 11
+    assert all(re.search(r"\d", section.splitlines()[-1]) for section in sections)
