@@ -6,13 +6,13 @@
 #include <ctime>
 
 #include "shardwise/base/interrupt.h"
-#include "shardwise/exec/limits.h"
 #include "shardwise/infer/op_plan.h"
 #include "shardwise/infer/plan_source.h"
 #include "shardwise/infer/search.h"
 #include "shardwise/layout/placements.h"
 #include "shardwise/rule/notation.h"
 #include "shardwise/shardwise.h"
+#include "shardwise/verify/shrink.h"
 
 namespace shardwise {
 namespace {
@@ -70,7 +70,13 @@ void Use(const Plan& plan) {
   Require(!Explain(plan).empty(), "an explanation");
   if (plan.mesh().num_devices() <= 64) Show(plan);
   RequireRoundTrip(plan);
-  if (!IsQuickToRun(plan)) return;
+  if (!IsQuickToRun(plan)) {
+    const auto shrunk = Shrink(plan, /*may_drop_devices=*/true);
+    if (!Accepted(shrunk)) return;
+    const std::optional<Shrunk>& smaller = *shrunk;
+    if (smaller && IsQuickToRun(smaller->plan)) Use(smaller->plan);
+    return;
+  }
   const absl::StatusOr<Report> report = Verify(plan);
   if (absl::IsUnimplemented(report.status()) || !Accepted(report)) return;
   // An attribute such as scale=1e38 overflows the dtype, and rightly fails.

@@ -84,8 +84,9 @@ void ShareOut(const TensorSpec& spec, const Sharing& sharing, double value,
   }
 }
 
+// One of `count` values.
 double DrawValue(DType dtype, const Domain& domain, double spacing,
-                 Random& random) {
+                 double count, Random& random) {
   if (dtype == DType::kBool) return random.Chance(0.5) ? 1 : 0;
   const auto steps = static_cast<int64_t>(1 / spacing);  // From 0 to 1.
   switch (domain.kind) {
@@ -98,9 +99,14 @@ double DrawValue(DType dtype, const Domain& domain, double spacing,
       const int64_t multiple = (steps + 1) / 2 + random.Below(steps + 1);
       return static_cast<double>(multiple) * spacing;
     }
-    case Domain::kUnit:
+    case Domain::kUnit: {
+      // The logarithm of their product drifts by count times the spread
+      // squared.
+      const auto spread = static_cast<int64_t>(
+          static_cast<double>(steps) / std::max(std::sqrt(count), 16.0));
       return random.NonZero(1) *
-             (1 + (steps < 16 ? 0 : random.NonZero(steps / 16) * spacing));
+             (1 + (spread == 0 ? 0 : random.NonZero(spread) * spacing));
+    }
     default:
       if (steps == 1) return random.NonZero(IsHalf(dtype) ? 2 : 5);
       return random.NonZero(2 * steps) * spacing;
@@ -135,7 +141,7 @@ Values DrawValues(const TensorSpec& spec, const Domain& domain, bool integers,
   const bool sparse = density < 1 && domain.kind == Domain::kAny;
   for (double& value : values.data) {
     if (sparse && !random.Chance(density)) continue;
-    value = DrawValue(spec.dtype(), domain, spacing, random);
+    value = DrawValue(spec.dtype(), domain, spacing, size, random);
   }
   return values;
 }

@@ -1,17 +1,21 @@
 #include "shardwise/verify/shrink.h"
 
+#include <array>
+#include <set>
+
 #include "absl/strings/str_join.h"
 #include "shardwise/base/status.h"
 #include "shardwise/exec/limits.h"
 #include "shardwise/io/plan_check.h"
 #include "shardwise/verify/resizer.h"
+#include "shardwise/verify/sweep.h"
 
 namespace shardwise {
 namespace {
 
 // They do not depend on the machine, so that all the processes of a job agree.
 constexpr double kSmallBytes = 0x1p28;
-constexpr double kSmallFlops = 0x1p33;
+constexpr double kSmallLoops = 0x1p28;
 constexpr size_t kMaxNamedTensors = 4;
 
 // Every rank's shards at their peak, and every tensor twice in float64.
@@ -25,15 +29,41 @@ double Weight(const Program& program) {
 }
 
 bool IsSmall(const Program& program) {
-  return Weight(program) <= kSmallBytes &&
-         program.Flops() * program.mesh.num_devices() <= kSmallFlops &&
+  double points = 0;
+  for (const Site& site : program.sites) {
+    points += LoopPoints(site.space->declaration());
+  }
+  return points <= kSmallLoops && Weight(program) <= kSmallBytes &&
          CheckRanks(program).ok();
 }
 
-Mesh Capped(const Mesh& mesh, int64_t longest) {
-  std::vector<int64_t> shape = mesh.shape();
-  for (int64_t& size : shape) size = std::min(size, longest);
-  return shape == mesh.shape() ? mesh : *Mesh::Create(shape, mesh.names());
+// For the shortest of a mesh's distinct sizes, the next, and so on. Axes of
+// unlike sizes may have to stay so, for one to cut a dim evenly and one not.
+using Sizes = std::array<int64_t, kMaxMeshAxes>;
+constexpr Sizes kShorterAxes[] = {
+    {16, 16, 16, 16, 16, 16, 16, 16}, {8, 8, 8, 8, 8, 8, 8, 8},
+    {4, 6, 10, 14, 22, 26, 34, 38},   {4, 4, 4, 4, 4, 4, 4, 4},
+    {2, 4, 8, 16, 32, 64, 128, 256},  {2, 3, 5, 7, 11, 13, 17, 19},
+    {2, 2, 2, 2, 2, 2, 2, 2}};
+
+// `mesh`, then ever smaller ones.
+std::vector<Mesh> MeshesFor(const Mesh& mesh, bool may_drop_devices) {
+  std::vector<Mesh> meshes = {mesh};
+  if (!may_drop_devices) return meshes;
+  std::set<int64_t> distinct(mesh.shape().begin(), mesh.shape().end());
+  distinct.erase(1);
+  for (const Sizes& shorter : kShorterAxes) {
+    std::vector<int64_t> shape = mesh.shape();
+    for (int64_t& size : shape) {
+      size = std::min(
+          size,
+          shorter[std::distance(distinct.begin(), distinct.lower_bound(size))]);
+    }
+    if (shape != mesh.shape() && shape != meshes.back().shape()) {
+      meshes.push_back(*Mesh::Create(shape, mesh.names()));
+    }
+  }
+  return meshes;
 }
 
 Step Resized(Step step, const Program& program, bool same_mesh) {
@@ -105,13 +135,9 @@ std::vector<std::string> Changes(const Plan& before, const Plan& after) {
 absl::StatusOr<std::optional<Shrunk>> Shrink(const Plan& plan,
                                              bool may_drop_devices) {
   Plan best = plan;
-  for (const int longest : {kMaxDevices, 16, 8, 4, 3, 2}) {
+  for (const Mesh& mesh : MeshesFor(plan.mesh(), may_drop_devices)) {
     const Program& so_far = best.source().program();
     if (IsSmall(so_far)) break;
-    const Mesh mesh = Capped(plan.mesh(), longest);
-    if (longest < kMaxDevices && (!may_drop_devices || mesh == plan.mesh())) {
-      continue;
-    }
     if (mesh.num_devices() > kMaxExecutedDevices) continue;
     absl::StatusOr<Plan> smaller = OnMesh(plan, mesh);
     if (absl::IsCancelled(smaller.status())) return smaller.status();

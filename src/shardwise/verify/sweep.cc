@@ -55,12 +55,9 @@ bool IsTooLarge(const Declaration& declaration, const Reference& reference) {
   for (const TensorDecl& tensor : declaration.tensors) {
     elements += static_cast<double>(NumElements(tensor.shape()));
   }
-  double points = 1;
-  for (const Factor& factor : declaration.factors) {
-    points *= static_cast<double>(factor.size);
-  }
   return elements > kMaxElements ||
-         points > (reference.uses_blas ? kMaxBlasPoints : kMaxLoopPoints);
+         LoopPoints(declaration) >
+             (reference.uses_blas ? kMaxBlasPoints : kMaxLoopPoints);
 }
 
 // Ranks go to cards in turn.
@@ -269,6 +266,14 @@ class Sweep {
 };
 
 }  // namespace
+
+double LoopPoints(const Declaration& declaration) {
+  double points = 1;
+  for (const Factor& factor : declaration.factors) {
+    points *= static_cast<double>(factor.size);
+  }
+  return points;
+}
 
 absl::StatusOr<std::vector<SweptCall>> SweptCalls(absl::string_view op,
                                                   const Mesh& mesh, DType dtype,

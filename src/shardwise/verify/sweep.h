@@ -15,6 +15,9 @@ struct SweptCall {
   SweptShapes shapes = SweptShapes::kSmall;
 };
 
+// Of one loop over all the factors, which a reference may take.
+double LoopPoints(const Declaration& declaration);
+
 // The op's examples in the sizes that `shapes` stands for on `mesh`.
 // Those that the op refuses in `dtype` are left out, unless all are.
 absl::StatusOr<std::vector<SweptCall>> SweptCalls(

@@ -93,7 +93,17 @@ void MutatePart(std::string& text, Random& random) {
       other = std::string(draw());
     }
   }
-  text.replace(part.data() - text.data(), part.size(), other);
+  // Operands must agree on their sizes, so a number often changes everywhere.
+  const bool everywhere = absl::ascii_isdigit(part[0]) && random.Chance(0.4);
+  std::string mutated;
+  size_t copied = 0;
+  for (const absl::string_view each : parts) {
+    if (each != part || (!everywhere && each.data() != part.data())) continue;
+    const size_t at = each.data() - text.data();
+    absl::StrAppend(&mutated, text.substr(copied, at - copied), other);
+    copied = at + each.size();
+  }
+  text = mutated + text.substr(copied);
 }
 
 // Empty unless `bytes` are a document.

@@ -1,5 +1,6 @@
 """Ops of the user's own."""
 
+import json
 import math
 
 import numpy as np
@@ -220,3 +221,11 @@ def test_a_sweep_varies_float_attributes():
 
     sw.register_op("false_shift", "x[m] -> out[m]  {x}", shift, shift, attrs={"by": 0.0})
     assert sw.verify("false_shift", mesh=[2]).failed
+
+
+def test_a_false_declaration_fails_when_shrunk_and_its_request_repeats_the_failure():
+    sw.register_op("false_linear", "x[m n] -> out[m n] {x}", np.square, np.square)
+    x = sw.TensorSpec.from_placements([2**25, 2**25], MESH, "S(0),P")
+    report = sw.verify(sw.infer_forward("false_linear", x), shrink=True)
+    assert report.failed == 1
+    assert not sw.verify(sw.infer(json.loads(report.failures[0].request))).ok

@@ -58,3 +58,11 @@ def test_products(equation, shapes, mesh):
     for op, operands in [("einsum", inputs), ("einsum_grad", gradient.given)]:
         for plan in sw.strategies(op, operands, attrs):
             assert sw.verify(plan).ok, plan.strategy
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("op", ["prod", "max"])
+def test_a_long_reduction_and_its_gradient_verify(op, dtype):
+    plan = sw.infer_forward(op, sw.TensorSpec([7, 45056], sw.Mesh([2]), [0, None], dtype))
+    assert sw.verify(plan).ok
+    assert sw.verify(sw.infer_grad(plan)).ok

@@ -4,7 +4,6 @@ import json
 import re
 import sys
 
-import numpy as np
 import pytest
 
 import shardwise as sw
@@ -75,12 +74,11 @@ def test_a_mesh_of_too_many_devices_shrinks_too():
     assert first_axis > 1 and rows % first_axis != 0
 
 
-def test_a_wrong_rule_still_fails_and_its_request_repeats_the_failure():
-    sw.register_op("false_linear", "x[m n] -> out[m n] {x}", np.square, np.square)
-    plan = sw.infer_forward("false_linear", spec([2**25, 2**25], "S(0),P"))
-    report = sw.verify(plan, shrink=True)
-    assert report.failed == 1
-    assert not sw.verify(sw.infer(json.loads(report.failures[0].request))).ok
+def test_axes_stay_unlike_where_only_one_cuts_a_dim_evenly():
+    ends = [spec([96 * 375], placements, sw.Mesh([128, 96])) for placements in ("S(0),R", "R,S(0)")]
+    report = sw.verify(sw.reshard(*ends), shrink=True)
+    assert shrunk_shapes(report)["x"] == [16]  # 8 would leave two of 6 devices nothing.
+    assert "mesh 128x96 to 6x4" in report.notes[0]
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

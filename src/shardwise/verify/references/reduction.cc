@@ -90,17 +90,16 @@ Reference Forward(double (*fold)(const Row&), bool exact, Domain domain = {}) {
   return {compute, Examples, exact ? Exact : nullptr, Within(domain)};
 }
 
-// `slope` is that of the result `out` in element `c` of its row.
-Reference Backward(double (*slope)(const Row& x, size_t c, double out),
-                   bool exact, Domain domain = {}) {
-  const auto compute = [slope](ReferenceCall& call) {
+// `slopes` are those of the result `out` in each element of its row.
+Reference Backward(Row (*slopes)(const Row& x, double out), bool exact,
+                   Domain domain = {}) {
+  const auto compute = [slopes](ReferenceCall& call) {
     const Rows rows = RowsOf(call);
     const Values* out = call.input("out");
     call.Set("x_grad", rows.Map([&](size_t r) {
-      const Row x = rows.Of(call.input("x"), r);
-      Row grad(x.size(), call.input("out_grad")->data[r]);
-      for (size_t c = 0; c < x.size(); ++c)
-        grad[c] *= slope(x, c, out != nullptr ? out->data[r] : 0);
+      Row grad = slopes(rows.Of(call.input("x"), r),
+                        out != nullptr ? out->data[r] : 0);
+      for (double& slope : grad) slope *= call.input("out_grad")->data[r];
       return grad;
     }));
   };
@@ -110,14 +109,21 @@ Reference Backward(double (*slope)(const Row& x, size_t c, double out),
           }};
 }
 
-double ShareOfTie(const Row& x, size_t c, double out) {
-  return x[c] == out ? 1 / static_cast<double>(std::ranges::count(x, out)) : 0;
+Row SharesOfTie(const Row& x, double out) {
+  const auto ties = static_cast<double>(std::ranges::count(x, out));
+  Row shares;
+  for (double value : x) shares.push_back(value == out ? 1 / ties : 0);
+  return shares;
 }
 
-double ProductOfOthers(const Row& x, size_t c, double /*out*/) {
-  Row others = x;
-  others[c] = 1;
-  return Product(others);
+// Those before each element, times those after it.
+Row ProductsOfOthers(const Row& x, double /*out*/) {
+  Row products(x.size());
+  std::exclusive_scan(x.begin(), x.end(), products.begin(), 1.0,
+                      std::multiplies());
+  double after = 1;
+  for (size_t c = x.size(); c-- > 0; after *= x[c]) products[c] *= after;
+  return products;
 }
 
 double Zeros(const Row& x) {
@@ -185,15 +191,16 @@ References Table() {
                      true)},
   };
   AddPair(table, "sum", Forward(Sum, true),
-          Backward([](R, size_t, double) { return 1.0; }, true));
-  AddPair(table, "mean", Forward([](R x) { return Sum(x) / Count(x); }, false),
-          Backward([](R x, size_t, double) { return 1 / Count(x); }, false));
+          Backward([](R x, double) { return Row(x.size(), 1); }, true));
+  AddPair(
+      table, "mean", Forward([](R x) { return Sum(x) / Count(x); }, false),
+      Backward([](R x, double) { return Row(x.size(), 1 / Count(x)); }, false));
   AddPair(table, "max", Forward([](R x) { return std::ranges::max(x); }, false),
-          Backward(ShareOfTie, false, few));
+          Backward(SharesOfTie, false, few));
   AddPair(table, "min", Forward([](R x) { return std::ranges::min(x); }, false),
-          Backward(ShareOfTie, false, few));
+          Backward(SharesOfTie, false, few));
   AddPair(table, "prod", Forward(Product, false, unit),
-          Backward(ProductOfOthers, false, unit));
+          Backward(ProductsOfOthers, false, unit));
   for (const char* op : {"softmax", "log_softmax"})
     AddPair(table, op, {Softmax, SoftmaxExamples}, {SoftmaxGrad});
   return table;
