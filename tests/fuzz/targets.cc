@@ -39,7 +39,7 @@ bool Accepted(const absl::StatusOr<T>& result) {
 template <typename T>
 void RequireRoundTrip(const T& value) {
   const Document document = ToDocument(value);
-  const auto wanted = document.Serialize(Format::kBinary);
+  const auto wanted = document.Serialize(Format::kJsonLines);
   for (const Format format : {Format::kJsonLines, Format::kBinary}) {
     const auto bytes = document.Serialize(format);
     if (!Accepted(bytes)) return;
@@ -47,7 +47,7 @@ void RequireRoundTrip(const T& value) {
     Require(parsed.ok(), "parses again: " + parsed.status().ToString());
     const auto again = FromDocument<T>(*parsed);
     Require(again.ok(), "reads again: " + again.status().ToString());
-    Require(ToDocument(*again).Serialize(Format::kBinary) == wanted,
+    Require(ToDocument(*again).Serialize(Format::kJsonLines) == wanted,
             "reads back the same");
   }
 }

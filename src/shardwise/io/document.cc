@@ -141,6 +141,7 @@ absl::StatusOr<Document> ReadBinary(proto::Document message,
                          "knows; it may be cut short"),
                  origin);
   }
+  SW_RETURN_IF_ERROR(Named(CheckFields(message), origin));
   return Document(std::move(message), std::move(origin));
 }
 
@@ -156,8 +157,12 @@ absl::StatusOr<Documents> ParseBinary(absl::string_view bytes,
   if (!message.has_list()) {
     return Documents{{ReadBinary(std::move(message), std::string(name))}};
   }
+  // Each item answers for itself, so that a bad one does not hide the others.
+  google::protobuf::RepeatedPtrField<proto::Document> items;
+  items.Swap(message.mutable_list()->mutable_list());
+  SW_RETURN_IF_ERROR(Named(CheckFields(message), name));
   Documents documents{.is_array = true};
-  for (proto::Document& item : *message.mutable_list()->mutable_list()) {
+  for (proto::Document& item : items) {
     documents.items.push_back(ReadBinary(
         std::move(item),
         Within(name, absl::StrCat("item ", documents.items.size() + 1))));

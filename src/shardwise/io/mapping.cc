@@ -5,8 +5,10 @@
 #include <optional>
 
 #include "absl/algorithm/container.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_join.h"
 #include "google/protobuf/descriptor.h"
+#include "google/protobuf/unknown_field_set.h"
 #include "shardwise/base/status.h"
 
 namespace shardwise {
@@ -356,6 +358,38 @@ Json ToJson(const Message& message) {
     object.push_back({std::string(field->name()), FieldJson(message, field)});
   }
   return {std::move(object)};
+}
+
+absl::Status CheckFields(const Message& message) {
+  const Descriptor& type = *message.GetDescriptor();
+  const auto& r = *message.GetReflection();
+  if (const auto& unknown = r.GetUnknownFields(message); !unknown.empty()) {
+    return Invalid("the binary document is damaged: ", type.name(),
+                   " has no field number ", unknown.field(0).number(),
+                   " of that type");
+  }
+  for (int f = 0; f < type.field_count(); ++f) {
+    const Field* field = type.field(f);
+    if (field->message_type() == nullptr) continue;
+    if (!field->is_repeated()) {
+      if (!r.HasField(message, field)) continue;
+      SW_RETURN_IF_ERROR(CheckFields(r.GetMessage(message, field)));
+      continue;
+    }
+    absl::flat_hash_set<std::string> keys;
+    for (int i = 0; i < r.FieldSize(message, field); ++i) {
+      const Message& item = r.GetRepeatedMessage(message, field, i);
+      SW_RETURN_IF_ERROR(CheckFields(item));
+      if (!IsObject(*field)) continue;
+      const std::string key = item.GetReflection()->GetString(
+          item, field->message_type()->field(0));
+      if (!keys.insert(key).second) {
+        return Invalid("the binary document has the key ", Quoted(key),
+                       " twice");
+      }
+    }
+  }
+  return absl::OkStatus();
 }
 
 absl::Status FromJson(const Json& json, Message& message) {

@@ -19,6 +19,10 @@ Json ToJson(const Message& message);
 // "line 3: inputs[0]: unknown key 'shap'; did you mean 'shape'?".
 absl::Status FromJson(const Json& json, Message& message);
 
+// Refuses what binary can hold and JSON's reader would not take: an unknown
+// field, or a repeated key. Passing over either would change the meaning.
+absl::Status CheckFields(const Message& message);
+
 // The shapes of message that JSON writes briefly.
 bool IsUnion(const Descriptor& type);
 bool IsList(const Descriptor& type);

@@ -219,3 +219,21 @@ assert shardwise.load("plan.json") == plan
 assert paddle.base.core.ProgramDesc().serialize_to_string()
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        # The tag of the mesh's names, as field 15: the mesh would read as one without names.
+        ((b"\x12\x08\x0a\x02dp", b"\x7a\x08\x0a\x02dp"), "Mesh has no field number 15"),
+        ((b"trans_y", b"trans_x"), "has the key 'trans_x' twice"),
+    ],
+)
+def test_a_binary_file_is_read_as_strictly_as_json(fault, message, tmp_path):
+    x = sw.TensorSpec([4, 4], sw.Mesh({"dp": 2, "tp": 2}))
+    path = tmp_path / "dump.pb"
+    sw.save(sw.dump("matmul", [x, x]), path)
+    assert fault[0] in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(*fault))
+    with pytest.raises(ValueError, match=message):
+        sw.load(path)
