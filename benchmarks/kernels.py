@@ -1,7 +1,7 @@
 """Times the host's fused_gemm_epilogue and rms_norm beside NumPy and PyTorch, through sw.run.
 
 The sizes are those of examples/ernie_mlp.py. Every side gets all the CPUs, and allocates its
-results. The peers' gradients are their own backward kernels, without autograd's bookkeeping.
+results. PyTorch has no kernel for rms_norm's gradient on a CPU, so that one comes from autograd.
 """
 
 import time
@@ -122,17 +122,10 @@ def norm(shape: list[int], dtype: str, quick: bool) -> None:
         ),
     ]:
         ours, theirs, copying = milliseconds([*works, lambda: copy.copy_(tx)], quick, 10)
-        share = f"{copying * tensors / 2 / ours:.0%}"
-        ratio = figure(theirs / ours) if copying * tensors / 2 >= 0.8 * ours else None
-        row(
-            shape,
-            dtype,
-            name,
-            figure(ours),
-            figure(theirs),
-            ratio or against(theirs / ours, 2),
-            share,
-        )
+        # A copy moves two tensors. Either goal will do.
+        share = copying * tensors / 2 / ours
+        ratio = against(theirs / ours, 2 if share < 0.8 else 0)
+        row(shape, dtype, name, figure(ours), figure(theirs), ratio, f"{share:.0%}")
 
 
 def main() -> None:
@@ -145,7 +138,7 @@ def main() -> None:
         linear(tokens, mlp, hidden, False, quick)
     columns = ["Shardwise", "PyTorch", "PyTorch over ours", "of a copy's speed"]
     table("rms_norm, in ms", "shape", "dtype", "pass", *columns)
-    for shape in [[4, 8]] if quick else [[256, 2560], [4096, 4096]]:
+    for shape in [[4, 8]] if quick else [[256, 2560], [2048, 4096]]:
         for dtype in ("float32", "bfloat16"):
             norm(shape, dtype, quick)
 

@@ -1,7 +1,11 @@
 """Times plans without communication on 8 ranks in one process, beside the unsharded run.
 
-The sizes are those of the language block of examples/ernie_mlp.py.
+The sizes are those of the language block of examples/ernie_mlp.py. A third side runs each rank's
+shards as an op of their own, cut beforehand, which shows what the smaller kernels alone cost.
 """
+
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from measure import against, figure, in_turn, parser, row, seconds, table
@@ -16,22 +20,31 @@ def compare(op: str, inputs: list[tuple[list[int], str]], quick: bool, **attrs: 
     arrays = [rng.standard_normal(shape, np.float32) for shape, _ in inputs]
     specs = [sw.TensorSpec.from_placements(shape, MESH, layout) for shape, layout in inputs]
     sharded = sw.infer_forward(op, specs, attrs)
-    whole = sw.infer_forward(op, [sw.TensorSpec(a.shape, sw.Mesh([1])) for a in arrays], attrs)
     assert sharded.comm_bytes == 0
 
-    def best(plan: sw.Plan) -> float:
-        return 1e3 * min(seconds(lambda: sw.run(plan, arrays)) for _ in range(3))
+    def alone(operands: list[Any]) -> tuple[sw.Plan, list[Any]]:
+        specs = [sw.TensorSpec(array.shape, sw.Mesh([1])) for array in operands]
+        return sw.infer_forward(op, specs, attrs), operands
 
-    eight, one = in_turn([lambda: best(sharded), lambda: best(whole)], 1 if quick else 3)
+    def shards(rank: int) -> list[Any]:
+        pairs = zip(arrays, specs, strict=True)
+        return [np.ascontiguousarray(array[spec.local_slices(rank)]) for array, spec in pairs]
+
+    def timer(*runs: tuple[sw.Plan, list[Any]]) -> Callable[[], float]:
+        repeats = range(1 if op != "rms_norm" else 20)
+        return lambda: 1e3 * min(seconds(lambda: [sw.run(*run) for run in runs]) for _ in repeats)
+
+    by_rank = [alone(shards(rank)) for rank in range(MESH.size)]
+    sides = [timer((sharded, arrays)), timer(alone(arrays)), timer(*by_rank)]
+    eight, one, _ = times = in_turn(sides, 1 if quick else 5)
     layouts = "; ".join(layout for _, layout in inputs)
-    ratio = against(eight / one, 1.15, at_most=True)
-    row(op, inputs[0][0][0], layouts, figure(eight), figure(one), ratio)
+    row(op, inputs[0][0][0], layouts, *map(figure, times), against(eight / one, 1.15, at_most=True))
 
 
 def main() -> None:
     quick = parser(__doc__).parse_args().quick
     hidden, mlp = (8, 16) if quick else (2560, 12288)
-    columns = ["8 ranks", "unsharded", "ratio"]
+    columns = ["8 ranks", "unsharded", "8 ops", "8 ranks over unsharded"]
     table("Without communication, on mesh 2x4, in ms", "op", "tokens", "inputs", *columns)
     for tokens in [8] if quick else [256, 2048]:
         x, w = [tokens, hidden], [hidden, mlp]

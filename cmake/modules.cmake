@@ -17,7 +17,10 @@ function(shardwise_module name)
   set_target_properties(${target} PROPERTIES
     PREFIX "" CXX_VISIBILITY_PRESET hidden LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
   target_link_libraries(${target} PRIVATE shardwise::exec ${arg_LINK})
-  target_link_options(${target} PRIVATE LINKER:--no-undefined)
+  # Clang leaves a sanitizer's functions to the program that loads the module.
+  if(NOT CMAKE_CXX_FLAGS MATCHES -fsanitize)
+    target_link_options(${target} PRIVATE LINKER:--no-undefined)
+  endif()
   shardwise_compile_options(${target})
   shardwise_install(${target})
 endfunction()

@@ -41,6 +41,8 @@ def _check(document: Document, device: Device, job: Job) -> Report:
     request = content(document) if document.kind == "request" else {}
     seed = job.get("seed", request.get("seed", 0))
     if request.get("claim"):
+        if job.get("shrink"):
+            raise ValueError("--shrink is for plans; give a claim smaller shapes yourself")
         return check_claim(*document.claim(), device=device, seed=seed)
     return verify(document.plan(), device=device, seed=seed, shrink=job.get("shrink", False))
 

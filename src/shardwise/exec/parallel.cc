@@ -9,6 +9,7 @@
 #include <condition_variable>
 #include <csignal>
 #include <cstdlib>
+#include <exception>
 #include <mutex>
 #include <thread>
 
@@ -32,10 +33,16 @@ int MaxThreads() {
 // Threads claim ranges as they go, so one that wakes late, or that shares its
 // core with a spinning BLAS thread, simply does less.
 struct Job {
+  // A body that runs out of memory must neither end a worker's thread nor leave
+  // the workers with a job that is gone, so the caller gets the error later.
   void Work() {
-    for (int64_t at = next.fetch_add(step); at < count;
-         at = next.fetch_add(step)) {
-      body(at, std::min(at + step, count));
+    try {
+      for (int64_t at = next.fetch_add(step); at < count;
+           at = next.fetch_add(step)) {
+        body(at, std::min(at + step, count));
+      }
+    } catch (...) {
+      if (!failed.exchange(true)) error = std::current_exception();
     }
   }
 
@@ -43,6 +50,8 @@ struct Job {
   int64_t count;
   int64_t step;
   std::atomic<int64_t> next = 0;
+  std::atomic<bool> failed = false;
+  std::exception_ptr error;
 };
 
 // Waking a thread takes longer than many a kernel, and an op's kernels come in
@@ -150,6 +159,7 @@ void RunOnThreads(int64_t count, int64_t work,
   constexpr int64_t kRangesEach = 16;
   Job job{body, count, CeilDiv(count, threads * kRangesEach)};
   pool.Run(job, static_cast<int>(threads - 1));
+  if (job.error) std::rethrow_exception(job.error);
 }
 
 }  // namespace shardwise

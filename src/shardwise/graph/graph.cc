@@ -26,7 +26,8 @@ absl::Status CheckAnnotation(const std::string& name, const TensorSpec& type,
 Graph::OwnedFlow::OwnedFlow(Flow flow)
     : shared_ptr(std::make_shared<Flow>(std::move(flow))) {}
 
-Graph::OwnedFlow::OwnedFlow(const OwnedFlow& other) : OwnedFlow(*other) {}
+Graph::OwnedFlow::OwnedFlow(const OwnedFlow& other)
+    : shared_ptr(other ? std::make_shared<Flow>(*other) : nullptr) {}
 
 Graph::Graph(Mesh mesh, PropagateOptions options)
     : flow_(Flow(std::move(mesh))), options_(std::move(options)) {}

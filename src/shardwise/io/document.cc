@@ -1,5 +1,7 @@
 #include "shardwise/io/document.h"
 
+#include <cmath>
+
 #include "absl/strings/match.h"
 #include "google/protobuf/descriptor.h"
 #include "shardwise.pb.h"
@@ -65,8 +67,14 @@ absl::StatusOr<const FieldDescriptor*> ReadHeader(const Json& json) {
         R"(a document is an object, such as {"op": ..., "inputs": ...})");
   }
   if (const Json* version = json.Find("format_version")) {
-    const auto* number = version->As<int64_t>();
-    SW_RETURN_IF_ERROR(CheckVersion(number != nullptr ? *number : 0));
+    const auto* integer = version->As<int64_t>();
+    const auto* real = version->As<double>();
+    // 1.0 is 1, as programs without integers write it.
+    const bool whole = real != nullptr && *real == std::round(*real) &&
+                       std::abs(*real) < 0x1p31;
+    SW_RETURN_IF_ERROR(CheckVersion(integer != nullptr ? *integer
+                                    : whole            ? std::llround(*real)
+                                                       : 0));
   }
   const Json* kind = json.Find("kind");
   const auto* given = kind != nullptr ? kind->As<std::string>() : nullptr;

@@ -281,12 +281,14 @@ bool HasTooManyValues(absl::string_view text) {
   if (std::ssize(text) <= kMaxJsonValues) return false;
   int64_t values = 0;
   bool in_word = false;
+  bool after_string = false;
   for (size_t i = 0; i < text.size(); ++i) {
     const char c = text[i];
     const bool word =
         absl::ascii_isalnum(c) || c == '.' || c == '-' || c == '+';
     if (c == '"' || c == '[' || c == '{' || (word && !in_word)) ++values;
-    if (c == ':') --values;  // The string before it was a key.
+    if (c == ':' && after_string) --values;  // That was a key.
+    if (!absl::ascii_isspace(c)) after_string = c == '"';
     in_word = word;
     if (c != '"') continue;
     for (++i; i < text.size() && text[i] != '"' && text[i] != '\n'; ++i) {

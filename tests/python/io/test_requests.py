@@ -47,6 +47,7 @@ VARIANTS = {
     .replace("}],", "}},"),
     "absent bias": edited("}],", "}, null],"),
     "whole floats": edited("64", "64.0"),
+    "a version with a point": edited('"op"', '"format_version": 1.0, "op"'),
     "defaults": edited('"op"', '"format_version": 1, "direction": "Forward", "cost": null, "op"'),
 }
 

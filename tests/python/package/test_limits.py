@@ -109,7 +109,7 @@ def test_just_past_a_limit_is_refused_before_memory_runs_out(limit, tmp_path):
 
 
 def test_too_many_json_values_are_refused_in_a_few_times_the_files_size(tmp_path):
-    setup = "path = file_of('[' + '0,' * (40_000_000 - 1) + '0]')"
+    setup = "path = file_of('[' + '0,' * (40_000_000 - 1) + '0]\\n::')"
     assert "limit of 40000000 values" in answer(tmp_path, "sw.load(path)", setup, spare=512)
 
 

@@ -70,9 +70,10 @@ struct Kernel {
   // Writes every element of the output. The device has checked that each buffer
   // has its operand's size. Several threads may call it at once.
   std::function<absl::Status(const KernelCall&)> run;
-  // It reads its inputs through FollowFactors alone, so they need not be dense.
+  // These two are for the engine's own kernels. With the first, it reads its
+  // inputs through FollowFactors alone, so they need not be dense. With the
+  // second, it waits for no lock and has no threads but those of ParallelFor.
   bool takes_strides = false;
-  // It waits for no lock, and has no threads but those of ParallelFor.
   bool reentrant = false;
 };
 
