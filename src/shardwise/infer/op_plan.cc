@@ -21,11 +21,10 @@ class OpPlan : public PlanSource {
   const OpCall* call() const override { return &space_->call(); }
 
   const Operands& outputs() const override {
-    absl::call_once(outputs_once_, [this] {
-      outputs_ = OperandsOf(call()->op->outputs, space_->declaration().outputs,
-                            pinned_);
+    return outputs_.Get([this] {
+      return OperandsOf(call()->op->outputs, space_->declaration().outputs,
+                        pinned_);
     });
-    return outputs_;
   }
 
  private:
@@ -95,8 +94,7 @@ class OpPlan : public PlanSource {
   Specs given_;
   Specs pinned_;
   std::optional<CostModel> cost_;
-  mutable absl::once_flag outputs_once_;
-  mutable Operands outputs_;
+  Lazy<Operands> outputs_;
 };
 
 double BytesOfAll(const Declaration& declaration) {

@@ -40,17 +40,11 @@ const TensorSpec* Operands::Find(absl::string_view name) const {
 }
 
 const PlanSource::Summary& PlanSource::summary() const {
-  absl::call_once(summary_once_, [this] {
-    summary_ = std::make_unique<const Summary>(MakeSummary());
-  });
-  return *summary_;
+  return summary_.Get([this] { return MakeSummary(); });
 }
 
 const Program& PlanSource::program() const {
-  absl::call_once(program_once_, [this] {
-    program_ = std::make_unique<const Program>(MakeProgram());
-  });
-  return *program_;
+  return program_.Get([this] { return MakeProgram(); });
 }
 
 Plan MakePlan(PlanSource::Summary summary, Program program) {

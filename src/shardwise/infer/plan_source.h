@@ -7,7 +7,7 @@
 #include <optional>
 #include <string>
 
-#include "absl/base/call_once.h"
+#include "shardwise/base/lazy.h"
 #include "shardwise/infer/plan.h"
 #include "shardwise/infer/program.h"
 
@@ -39,10 +39,8 @@ class PlanSource {
   virtual Summary MakeSummary() const = 0;
   virtual Program MakeProgram() const = 0;
 
-  mutable absl::once_flag summary_once_;
-  mutable absl::once_flag program_once_;
-  mutable std::unique_ptr<const Summary> summary_;
-  mutable std::unique_ptr<const Program> program_;
+  Lazy<Summary> summary_;
+  Lazy<Program> program_;
 };
 
 // From parts that are worked out already.
