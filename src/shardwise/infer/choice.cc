@@ -1,6 +1,7 @@
 #include "shardwise/infer/choice.h"
 
 #include <algorithm>
+#include <deque>
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_join.h"
@@ -19,6 +20,37 @@ bool Commutes(const Stage& stage, Reduce reduce) {
     return stage.moves && stage.reduce == reduce;
   return reduce == Reduce::kSum || reduce == Reduce::kAvg ||
          (stage.moves && stage.reduced == 0);
+}
+
+// All that ChoiceLister may read. Sizes and names are not part of it, so the
+// calls of an op mostly share one.
+using Structure = absl::InlinedVector<uint64_t, 128>;
+
+Structure StructureOf(const Declaration& declaration,
+                      absl::Span<const Reduce> carried) {
+  Structure words = {declaration.factors.size(), declaration.tensors.size(),
+                     declaration.stages.size()};
+  const auto add = [&](auto... values) {
+    (words.push_back(static_cast<uint64_t>(values)), ...);
+  };
+  const auto add_list = [&](const TensorIds& ids) {
+    add(ids.size());
+    for (const int id : ids) add(id);
+  };
+  for (const Factor& factor : declaration.factors) add(factor.whole);
+  for (const TensorDecl& tensor : declaration.tensors) {
+    add(tensor.factors, tensor.producer, tensor.consumed);
+  }
+  for (const Stage& stage : declaration.stages) {
+    add(stage.output, stage.factors, stage.reduced, stage.reduce, stage.moves,
+        stage.terms.size());
+    add_list(stage.inputs);
+    add_list(stage.rising);
+    add_list(stage.falling);
+    for (const TensorIds& term : stage.terms) add_list(term);
+  }
+  for (const Reduce reduce : carried) add(reduce);
+  return words;
 }
 
 // Walks the stages in order. Each demands a state of its inputs, and a path
@@ -197,13 +229,25 @@ class ChoiceLister {
 
 absl::StatusOr<std::vector<Choice>> ListChoices(
     const Declaration& declaration, absl::Span<const Reduce> carried) {
+  // Listing would be a third of an inference on a small mesh.
+  constexpr size_t kRemembered = 32;
+  thread_local std::deque<std::pair<Structure, std::vector<Choice>>> recent;
+  Structure structure = StructureOf(declaration, carried);
+  for (const auto& [known, choices] : recent) {
+    if (known == structure) return choices;
+  }
   ChoiceLister lister(declaration);
   for (int f = 0; f < std::ssize(declaration.factors); ++f) {
     if (!declaration.factors[f].whole) lister.Start(f, std::nullopt);
   }
   lister.Start(-1, std::nullopt);
   for (Reduce reduce : carried) lister.Start(-1, reduce);
-  return std::move(lister).Finish();
+  SW_ASSIGN_OR_RETURN(std::vector<Choice> choices, std::move(lister).Finish());
+  if (choices.size() * declaration.tensors.size() <= kMaxChoices) {
+    if (recent.size() == kRemembered) recent.pop_back();
+    recent.emplace_front(std::move(structure), choices);
+  }
+  return choices;
 }
 
 std::string ChoiceName(const Declaration& declaration, const Choice& choice) {
