@@ -80,12 +80,20 @@ std::string ValueText(absl::string_view tensor, const Failure& failure) {
 
 }  // namespace
 
+double LeastNormal(DType dtype) {
+  return dtype == DType::kFloat16   ? 0x1p-14
+         : dtype == DType::kFloat64 ? 0x1p-1022
+                                    : 0x1p-126;
+}
+
 Comparison Compare(const Expectation& expected, const Shards& shards) {
   const TensorSpec& spec = expected.spec;
   const Mesh& mesh = spec.mesh();
   const AxisSet partial = spec.layout().partial;
-  const double allowed =
-      IsFloat(spec.dtype()) ? expected.tolerance * expected.scale : 0;
+  const double scale = expected.scale > 0
+                           ? std::max(expected.scale, LeastNormal(spec.dtype()))
+                           : 0;
+  const double allowed = IsFloat(spec.dtype()) ? expected.tolerance * scale : 0;
   Comparison result;
   double largest = 0;
   for (int rank : mesh.Group(0, AxisSet::FirstN(mesh.num_axes()) - partial)) {
@@ -121,7 +129,10 @@ Comparison Compare(const Expectation& expected, const Shards& shards) {
       }
     }
   }
-  result.error = expected.scale > 0 ? largest / expected.scale : largest;
+  result.error = scale > 0 ? largest / scale : largest;
+  // Values that underflow altogether could be anything.
+  if (scale > expected.scale && expected.scale <= allowed)
+    result.compared = false;
   return result;
 }
 

@@ -24,6 +24,9 @@ struct Comparison {
   bool compared = false;           // Some expected value was a number.
 };
 
+// Below it, rounding errors stop shrinking with the values.
+double LeastNormal(DType dtype);
+
 // Reduces any partial state and compares every replica.
 Comparison Compare(const Expectation& expected, const Shards& shards);
 

@@ -252,10 +252,7 @@ class GraphChecker {
   }
 
   void RaiseScales(const ValueList& near, ValueList& far, DType dtype) {
-    // Below the least normal number, rounding errors stop shrinking.
-    const double least = dtype == DType::kFloat16   ? 0x1p-14
-                         : dtype == DType::kFloat64 ? 0x1p-1022
-                                                    : 0x1p-126;
+    const double least = LeastNormal(dtype);
     for (size_t id = 0; id < far.size(); ++id) {
       auto& slope = far[id];
       const auto& base = near[id];

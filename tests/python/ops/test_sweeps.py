@@ -66,3 +66,13 @@ def test_a_long_reduction_and_its_gradient_verify(op, dtype):
     plan = sw.infer_forward(op, sw.TensorSpec([7, 45056], sw.Mesh([2]), [0, None], dtype))
     assert sw.verify(plan).ok
     assert sw.verify(sw.infer_grad(plan)).ok
+
+
+def test_results_below_the_normal_range_are_no_fault():
+    def report(scale):
+        x = sw.TensorSpec([6, 12], sw.Mesh([2]), [0, None], "float16")
+        return sw.verify(sw.infer_forward("scale", x, {"scale": scale}))
+
+    assert report(1e-6).ok
+    vanished = report(1e-12)
+    assert (vanished.ok, vanished.failed, vanished.skipped) == (False, 0, 1)
