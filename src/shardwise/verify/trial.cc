@@ -132,6 +132,14 @@ absl::StatusOr<Oracle> Oracle::For(const OpCall& call) {
         reference->domain
             ? reference->domain(call, OperandName(call.op->inputs, i))
             : Domain());
+    const int id = declaration.inputs[i];
+    if (id != kAbsent && oracle.domains[i].kind == Domain::kIndex &&
+        oracle.domains[i].limit == 0 &&
+        NumElements(declaration.tensors[id].shape()) > 0) {
+      return Invalid(declaration.tensors[id].name,
+                     " indexes a dim of size 0, so it has no valid values to "
+                     "check with; give that dim a size");
+    }
   }
   for (const TensorDecl& tensor : declaration.tensors) {
     oracle.Involve(tensor.dtype);

@@ -100,6 +100,9 @@ BAD_VALUES = {
         PLAN, [np.full((8, 32), 0.1), np.ones((32, 48))]
     ),
     "did you mean 'host'?": lambda: sw.verify(PLAN, device="hots"),
+    "ids indexes a dim of size 0": lambda: sw.verify(
+        infer_forward("embedding", [TensorSpec([3], MESH, dtype="int64"), spec([0, 6])])
+    ),
     "seed is -1": lambda: sw.verify(PLAN, seed=-1),
     "P(any) runs only on bool": lambda: sw.verify(reshard_of([2], [4], "P(any)")),
     "P(avg) runs only on floats": lambda: sw.verify(reshard_of([2], [4], "P(avg)", "int32")),
