@@ -1,7 +1,7 @@
 """Times infer_forward from Python beside DTensor's propagation, on meshes of 1 to 4 axes.
 
 Each of our calls has a new shape, and includes reading plan.outputs. DTensor repeats one shape,
-which is two to five times faster for it: only its cache of whole answers is bypassed.
+which is faster for it: only its cache of whole answers is bypassed.
 """
 
 import itertools
