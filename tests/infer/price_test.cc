@@ -10,6 +10,8 @@
 #include "shardwise/infer/edge.h"
 #include "shardwise/infer/infer.h"
 #include "shardwise/io/request_json.h"
+#include "shardwise/layout/placements.h"
+#include "shardwise/layout/spelling.h"
 #include "shardwise/reshard/receipt.h"
 #include "shardwise/verify/random.h"
 
@@ -117,6 +119,45 @@ TEST(LargestReceipt, IsThatOfTheBusiestRankOnUnevenShards) {
       }
       ASSERT_EQ(step.comm_bytes, largest) << pair.ToString();
     }
+  }
+}
+
+TEST(BusiestReceipt, IsThatOfTheBusiestRankOnEvenInterleavings) {
+  Random random(3);
+  const auto pick = [&](std::vector<int64_t> among) {
+    return among[random.Below(std::ssize(among))];
+  };
+  for (int round = 0; round < 6000;) {
+    const Mesh mesh =
+        *Mesh::Create({pick({2, 4, 6, 8}), pick({2, 3, 4}), pick({2, 4})});
+    const Shape shape = {pick({256, 1728}), pick({5, 64, 72})};
+    std::array<Layout, 2> ends = {Layout::Replicated(2), Layout::Replicated(2)};
+    for (Layout& layout : ends) {
+      const int64_t first = random.Below(3);
+      for (int turn = 0; turn < 3; ++turn) {
+        const int axis = static_cast<int>(first + turn) % 3;
+        if (random.Chance(0.2)) continue;
+        layout.dims[random.Chance(0.7) ? 0 : 1].push_back(axis);
+        layout.SetBlocks(axis, Blocks::Factor(pick({1, 1, 2, 3, 4, 8, 16})));
+      }
+    }
+    const auto& [from, to] = ends;
+    if (!CheckBlocks(shape, from, mesh).ok() ||
+        !CheckBlocks(shape, to, mesh).ok())
+      continue;
+    int64_t largest = 0;
+    for (int rank = 0; rank < mesh.num_devices(); ++rank) {
+      const Region held = ShardRegion(shape, from, mesh, rank);
+      const Region wanted = ShardRegion(shape, to, mesh, rank);
+      largest = std::max(largest, NumElements(ShapeOf(wanted)) -
+                                      held[0].CountCommon(wanted[0]) *
+                                          held[1].CountCommon(wanted[1]));
+    }
+    ASSERT_EQ(BusiestReceipt(shape, mesh, from, to, /*all_reduce=*/false),
+              largest)
+        << mesh.ToString() << ShapeText(shape) << PlacementsText(from, mesh)
+        << " to " << PlacementsText(to, mesh);
+    ++round;
   }
 }
 

@@ -82,7 +82,11 @@ bool IsPlainAfterAll(int64_t size, int d, const Layout& layout,
     return held.is_range() &&
            (held.range() == plain || held.size() + plain.size == 0);
   };
+  const auto next_is_plain = [&](int axis) {
+    return is_plain(mesh.stride(axis));
+  };
   return is_plain(0) &&
+         std::ranges::all_of(layout.dims[d].ToVector(), next_is_plain) &&
          std::ranges::all_of(mesh.Group(0, layout.dims[d].ToSet()), is_plain);
 }
 

@@ -85,24 +85,112 @@ std::optional<Need> EvenNeed(absl::Span<const int64_t> shape, const Mesh& mesh,
   return need;
 }
 
+// An axis that cuts evenly ties digits of an index to digits of its coordinate:
+// index % high / low is coordinate / place % (high / low).
+struct Digit {
+  int axis;
+  int64_t place;
+  int64_t low;
+  int64_t high;
+};
+using Digits = absl::InlinedVector<Digit, kMaxMeshAxes>;
+
+// Lowest first. Null unless they describe the whole cut.
+std::optional<Digits> DigitsOf(int64_t size, int d, const Mesh& mesh,
+                               const Layout& layout) {
+  Digits digits;
+  for (const int axis : layout.dims[d]) {
+    const Blocks blocks = layout.blocks[axis];
+    const int parts = mesh.size(axis);
+    if (parts == 1) continue;
+    if (blocks.kind() != Blocks::kFactor || size <= 0 ||
+        !Divides(blocks.factor() * parts, size))
+      return std::nullopt;
+    const int64_t block = FloorDiv(size, blocks.factor());
+    size = FloorDiv(size, parts);
+    // It sees an index without the digits so far, so it may straddle them.
+    Digit own{axis, 1, FloorDiv(block, parts), block};
+    auto* next = digits.begin();
+    for (; next != digits.end() && next->low < own.high; ++next) {
+      if (!Divides(next->low, own.high)) return std::nullopt;
+      if (own.low < next->low) {
+        if (!Divides(own.low, next->low)) return std::nullopt;
+        next = digits.insert(next, {axis, own.place, own.low, next->low}) + 1;
+        own.place *= FloorDiv(next->low, own.low);
+        own.low = next->low;
+      }
+      if (!Divides(next->low, own.low)) return std::nullopt;
+      own.low *= FloorDiv(next->high, next->low);
+      own.high *= FloorDiv(next->high, next->low);
+    }
+    if (next != digits.end() && !Divides(own.high, next->low))
+      return std::nullopt;
+    digits.insert(next, own);
+  }
+  return digits;
+}
+
+// Along a dim that both sides cut by digits, all ranks have one need, unless
+// they tie one digit in two ways. The target's axis then has a coordinate at
+// which a rank holds nothing, whatever its others are.
+std::optional<Need> DigitNeed(int64_t size, int d, const Mesh& mesh,
+                              const Layout& from, const Layout& to) {
+  const std::optional<Digits> had = DigitsOf(size, d, mesh, from);
+  const std::optional<Digits> wanted = DigitsOf(size, d, mesh, to);
+  if (!had || !wanted) return std::nullopt;
+  const auto chain = [](int64_t a, int64_t b) {
+    return Divides(std::min(a, b), std::max(a, b));
+  };
+  const int64_t length = FloorDiv(size, mesh.Count(to.dims[d]));
+  Need need{length, length};
+  for (const Digit& a : *had) {
+    int64_t parts = FloorDiv(a.high, a.low);
+    for (const Digit& b : *wanted) {
+      if (!chain(a.low, b.low) || !chain(a.low, b.high) ||
+          !chain(a.high, b.low) || !chain(a.high, b.high))
+        return std::nullopt;
+      if (a.high <= b.low || b.high <= a.low) continue;
+      if (a.axis != b.axis ||
+          __int128{a.low} * b.place != __int128{b.low} * a.place)
+        return Need{length, 0};
+      parts = FloorDiv(
+          parts, FloorDiv(std::min(a.high, b.high), std::max(a.low, b.low)));
+    }
+    need.held = FloorDiv(need.held, parts);
+  }
+  return need;
+}
+
 // Finds the largest receipt on other shards, mostly without visiting every
 // rank.
 class BusiestRank {
  public:
   BusiestRank(absl::Span<const int64_t> shape, const Mesh& mesh,
               const Layout& from, const Layout& to)
-      : shape_(shape),
+      : shape_(shape.begin(), shape.end()),
         mesh_(mesh),
         from_(from),
         to_(to),
         terms_(mesh.Count(from.partial - to.partial)) {
-    Align(shape, from_, to_, mesh);
+    for (int d = 0; d < from.num_dims; ++d) {
+      const std::optional<Need> need = DigitNeed(shape[d], d, mesh, from, to);
+      if (!need) continue;
+      even_.Times(*need);
+      shape_[d] = 1;
+      for (Layout* layout : {&from_, &to_}) {
+        for (const int axis : std::exchange(layout->dims[d], {}))
+          layout->SetBlocks(axis, Blocks());
+      }
+    }
   }
 
   // Where the shards nest, a receipt depends on their lengths alone. Where
   // plain ones do not, one of the same ranks nearly always holds none of a
   // largest shard, and the scan of all then ends at its first step.
   int64_t Find() {
+    const Need first = Try(0);
+    if (first.held == 0) return largest_;
+    Align(shape_, from_, to_, mesh_);
     // A dim that both sides cut alike scales every receipt by the length of
     // the shard, which is greatest at coordinate 0. Only the others count.
     bool nested = true;
@@ -114,7 +202,6 @@ class BusiestRank {
                    [this](int axis, int64_t block) { Note(axis, block); });
       }
     }
-    const Need first = Try(0);
     Visit(0, 0, first, /*every=*/false);
     if (!nested) Visit(0, 0, first, /*every=*/true);
     return largest_;
@@ -136,7 +223,8 @@ class BusiestRank {
   }
 
   Need Try(int rank) {
-    const Need need = NeedOf(shape_, mesh_, from_, to_, rank);
+    Need need = NeedOf(shape_, mesh_, from_, to_, rank);
+    need.Times(even_);
     largest_ = std::max(largest_, need.Receipt(terms_));
     return need;
   }
@@ -157,10 +245,12 @@ class BusiestRank {
     }
   }
 
-  absl::Span<const int64_t> shape_;
+  // Without the dims that `even_` stands for.
+  Shape shape_;
   const Mesh& mesh_;
   Layout from_;
   Layout to_;
+  Need even_;
   const int terms_;
   absl::InlinedVector<int, kMaxMeshAxes>
       axes_;  // The target's first, outermost first.
