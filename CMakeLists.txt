@@ -21,12 +21,14 @@ include(cmake/modules.cmake)
 
 # Inference alone: it links nothing but Abseil.
 shardwise_require(absl libabsl-dev CONFIG)
+find_package(Threads REQUIRED)
 shardwise_library(infer rules src/shardwise/base src/shardwise/layout src/shardwise/rule
-                  src/shardwise/reshard src/shardwise/infer src/shardwise/graph)
+                  src/shardwise/reshard src/shardwise/infer src/shardwise/solve
+                  src/shardwise/graph src/shardwise/planner)
 target_include_directories(shardwise_infer PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(shardwise_infer PUBLIC
   absl::base absl::flat_hash_map absl::hash absl::inlined_vector absl::span absl::status absl::statusor
-  absl::str_format absl::strings)
+  absl::str_format absl::strings PRIVATE Threads::Threads)
 
 shardwise_require(nlohmann_json nlohmann-json3-dev)
 shardwise_library(io src/shardwise/io)
@@ -36,7 +38,6 @@ include(cmake/proto.cmake)
 if(SHARDWISE_EXECUTOR)
   shardwise_require(OpenBLAS libopenblas-dev CONFIG)
   shardwise_require(hwy libhwy-dev CONFIG)
-  find_package(Threads REQUIRED)
   shardwise_library(exec src/shardwise/exec src/shardwise/comm src/shardwise/devices src/shardwise/devices/host
                     src/shardwise/devices/native
                     src/shardwise/verify src/shardwise/verify/references)

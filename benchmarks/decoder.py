@@ -31,16 +31,17 @@ class Scheme:
     An activation's gradient lies as the activation does.
     """
 
-    tokens: str  # [batch, seq]
+    tokens: str | None  # [batch, seq]
     stream: str | None  # The residual stream, [batch, seq, hidden].
     wide: str | None  # Between a column and a row weight, [batch, seq, features].
-    column: str  # Weights, [in, out].
-    row: str
-    norm: str
+    column: str | None  # Weights, [in, out].
+    row: str | None
+    norm: str | None
     stationary: tuple[str, ...] = ()  # By axis: the tensors that the planner may not move.
     regather: bool = False
 
 
+FREE = Scheme(None, None, None, None, None, None)
 BATCH = "S(0),S(0)"
 DATA, TENSOR = ("activations", "activations"), ("activations", "weights")
 COLUMNS = ("S(0),S(2)", "R,S(1)", "R,S(0)", "R,R", TENSOR)
@@ -55,7 +56,7 @@ SCHEMES = {
 class Decoder:
     """Adds the parts of the model to `graph`."""
 
-    def __init__(self, config: Config, scheme: Scheme, mesh: sw.Mesh, dtype: str) -> None:
+    def __init__(self, config: Config, scheme: Scheme, mesh: sw.Mesh | None, dtype: str) -> None:
         self.config, self.scheme, self.dtype = config, scheme, dtype
         self.graph = sw.Graph(mesh, stationary=dict(enumerate(scheme.stationary)))
 
@@ -71,7 +72,7 @@ class Decoder:
         attrs = {"epsilon": self.config.epsilon}
         return self.graph.call("rms_norm", [x, weight], attrs, name=name)["out"]
 
-    def linear(self, name: str, x: sw.GraphTensor, width: int, layout: str) -> Any:
+    def linear(self, name: str, x: sw.GraphTensor, width: int, layout: str | None) -> Any:
         weight = self.graph.weight(f"{name}.weight", [x.shape[-1], width], layout, dtype=self.dtype)
         return self.graph.call("matmul", [x, weight], name=name)
 

@@ -96,8 +96,7 @@ void Cut(Rule& r, Pieces pieces, absl::string_view input,
     r.Stage("slice", {x}, absl::StrCat(stem, i), pieces.PieceDims(sizes[i]))
         .Constants(starts)
         .Terms({{x}})
-        .Moves()
-        .Flops(0);
+        .Views();
   }
 }
 
@@ -231,7 +230,7 @@ void Slice(Rule& r) {
     starts.push_back(static_cast<double>(runs[d].start));
   }
   const Tensor x = forward ? r.Input("x", whole) : r.Input("out_grad", out);
-  StageBuilder stage = forward ? r.Stage("slice", {x}, "out", out).Moves()
+  StageBuilder stage = forward ? r.Stage("slice", {x}, "out", out).Views()
                                : r.Stage("place", {x}, "x_grad", whole);
   stage.Constants(starts).Terms({{x}}).Flops(0);
 }

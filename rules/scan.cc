@@ -57,7 +57,7 @@ void Cumsum(Rule& r) {
   if (forward && dtype != from)
     x = r.Stage("copy", {x}, "cast", dims).As(dtype);
   if (!forward && flattens)
-    x = r.Stage("reshape", {x}, "shaped", dims).Terms({{x}}).Moves().Flops(0);
+    x = r.Stage("reshape", {x}, "shaped", dims).Terms({{x}}).Views();
   Tensor totals;
   if (num_dims > 0) {
     totals = r.Stage("sum", {x}, "totals", flattens ? Dims{dims[0]} : dims)
@@ -76,7 +76,7 @@ void Cumsum(Rule& r) {
                           .As(dtype)
                           .Terms({{x}, {totals}});
   if (forward && flattens)
-    r.Stage("reshape", {sums}, "out", out).Terms({{sums}}).Moves().Flops(0);
+    r.Stage("reshape", {sums}, "out", out).Terms({{sums}}).Views();
 }
 
 // The gradient has the dtype of x.

@@ -15,8 +15,7 @@ void Move(Rule& r, absl::string_view kernel, absl::string_view input,
   const Tensor x = r.Input(input, from);
   r.Stage(kernel, {x}, input == "x" ? "out" : "x_grad", to)
       .Terms({{x}})
-      .Moves()
-      .Flops(0);
+      .Views();
 }
 
 // One side of a reshape, which gives up its sizes from the outside in.

@@ -45,6 +45,7 @@ def fixtures():
     product = graph.call("fused_gemm_epilogue", operands, {"activation": "relu"}, name="h")
     graph.output(graph.reshard(product, "S(0),R", name="out"))
     unreduced = sw.TensorSpec([5, 4], mesh, [0, -1], x.dtype)
+    cluster = sw.Cluster("h100", cards=4)
     return {
         "mesh": mesh,
         "dist_attr": peak.dist_attr,
@@ -55,6 +56,9 @@ def fixtures():
         "report": on_a_fixed_node(sw.check_claim("matmul", [x, y], [unreduced])),
         "graph": graph,
         "graph_plan": sw.propagate(graph),
+        "cluster": sw.Cluster("p800", nodes=2, memory=64e9),
+        "estimate": sw.estimate(sw.propagate(graph), cluster),
+        "cluster_plan": sw.autoshard(graph, cluster, recompute="h"),
         "dump": sw.dump("matmul", [x, y], axes=["tp"], partial_inputs=False, cost=cost),
     }
 

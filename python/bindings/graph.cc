@@ -6,10 +6,10 @@
 #include "absl/strings/str_join.h"
 #include "python/bindings/arrays.h"
 #include "python/bindings/convert.h"
+#include "python/bindings/stored.h"
 #include "shardwise/graph/flow.h"
 #include "shardwise/graph/graph.h"
 #include "shardwise/infer/infer.h"
-#include "shardwise/io/graph_document.h"
 
 namespace shardwise::python {
 namespace {
@@ -313,6 +313,7 @@ void BindGraph(py::module_& module) {
 A layout is placements such as "S(0),R", a DistAttr or a TensorSpec. propagate()
 chooses the rest, under the options given here unless it is told otherwise.)");
   DefineEquality(graph);
+  DefineStoredPickle(graph);
   graph
       .def(py::init(&MakeGraph), "mesh"_a = none, py::kw_only(),
            "backward"_a = false, "strict"_a = false, "regather"_a = false,
@@ -389,15 +390,6 @@ Without grad, no gradient passes through it.)")
             return self.Has(ToName(self, name));
           },
           "name"_a)
-      .def(py::pickle(
-          [](const Graph& self) {
-            return py::bytes(
-                Unwrap(ToDocument(self).Serialize(Format::kBinary)));
-          },
-          [](const py::bytes& state) {
-            return Unwrap(
-                FromDocument<Graph>(Unwrap(ParseDocument(std::string(state)))));
-          }))
       .def("__repr__", [](const Graph& self) {
         return absl::StrCat(
             "<Graph ",

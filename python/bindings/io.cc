@@ -1,5 +1,6 @@
 // Documents, dumps and pictures. shardwise/_documents.py is their public face.
 #include "python/bindings/convert.h"
+#include "shardwise/io/cluster_document.h"
 #include "shardwise/io/dump.h"
 #include "shardwise/io/graph_document.h"
 #include "shardwise/io/picture.h"
@@ -35,6 +36,8 @@ const Kind kKinds[] = {
     KindOf<Graph>("graph"),
     KindOf<Plan>("plan"),
     KindOf<Report>("report"),
+    KindOf<Cluster>("cluster"),
+    KindOf<Estimate>("estimate"),
 };
 
 Document DocumentOf(py::handle value) {
@@ -43,7 +46,7 @@ Document DocumentOf(py::handle value) {
   }
   RaiseWrongType("the value",
                  "a Mesh, DistAttr, TensorSpec, request (a dict), Graph, Plan, "
-                 "Report or Dump",
+                 "Report, Dump, Cluster or Estimate",
                  value);
 }
 

@@ -1,5 +1,6 @@
 #include "python/bindings/bindings.h"
 #include "python/bindings/graph.h"
+#include "python/bindings/planner.h"
 
 namespace shardwise::python {
 namespace {
@@ -29,6 +30,8 @@ PYBIND11_MODULE(_core, module) {
   shardwise::python::BindDevice(module);
   shardwise::python::BindVerify(module);
   shardwise::python::BindGraph(module);
+  shardwise::python::BindPlanner(module);
+  shardwise::python::BindProblem(module);
   shardwise::python::BindArrayOp(module);
   shardwise::python::BindIo(module);
 

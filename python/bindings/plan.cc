@@ -1,8 +1,8 @@
 // Plan, Step and CostModel.
 #include "absl/hash/hash.h"
 #include "python/bindings/convert.h"
+#include "python/bindings/stored.h"
 #include "shardwise/infer/phrases.h"
-#include "shardwise/io/document.h"
 #include "shardwise/io/explain.h"
 
 namespace shardwise::python {
@@ -127,14 +127,6 @@ py::object FromOperands(const Operands& operands) {
   return Named(operands.names, TupleOf(operands.specs));
 }
 
-py::bytes PlanState(const Plan& plan) {
-  return Unwrap(ToDocument(plan).Serialize(Format::kBinary));
-}
-
-Plan PlanFromState(const py::bytes& state) {
-  return Unwrap(FromDocument<Plan>(Unwrap(ParseDocument(std::string(state)))));
-}
-
 }  // namespace
 
 void BindPlan(py::module_& module) {
@@ -145,6 +137,7 @@ void BindPlan(py::module_& module) {
       "figure that depends on a size of -1 is None.");
   BindStep(module);
   DefineEquality(plan);
+  DefineStoredPickle(plan);
   plan.def_property_readonly("op", &Plan::op)
       .def_property_readonly(
           "attrs", [](const Plan& self) { return FromAttrs(self.attrs()); },
@@ -227,15 +220,12 @@ void BindPlan(py::module_& module) {
                                             TupleOf(self.given().specs),
                                             TupleOf(self.outputs().specs)));
            })
-      .def("__repr__",
-           [](const Plan& self) {
-             return absl::StrCat("<Plan ", Printable(self.op()),
-                                 self.strategy().empty() ? "" : " ",
-                                 self.strategy(), " on mesh ",
-                                 self.mesh().ToString(), ": ",
-                                 BytesText(self.comm_bytes()), " a device>");
-           })
-      .def(py::pickle(&PlanState, &PlanFromState));
+      .def("__repr__", [](const Plan& self) {
+        return absl::StrCat("<Plan ", Printable(self.op()),
+                            self.strategy().empty() ? "" : " ", self.strategy(),
+                            " on mesh ", self.mesh().ToString(), ": ",
+                            BytesText(self.comm_bytes()), " a device>");
+      });
 }
 
 }  // namespace shardwise::python

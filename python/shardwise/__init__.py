@@ -3,8 +3,10 @@
 from ._audit.report import Audit
 from ._audit.sweep import audit_rule
 from ._core import (
+    Cluster,
     CostModel,
     DistAttr,
+    Estimate,
     Failure,
     Graph,
     GraphTensor,
@@ -14,7 +16,9 @@ from ._core import (
     Step,
     TensorSpec,
     __version__,
+    autoshard,
     check_claim,
+    estimate,
     infer_backward,
     infer_forward,
     infer_grad,
@@ -36,10 +40,12 @@ from ._register import register_op
 
 __all__ = [
     "Audit",
+    "Cluster",
     "CostModel",
     "Device",
     "DistAttr",
     "Dump",
+    "Estimate",
     "Failure",
     "Graph",
     "GraphTensor",
@@ -53,8 +59,10 @@ __all__ = [
     "TensorSpec",
     "__version__",
     "audit_rule",
+    "autoshard",
     "check_claim",
     "dump",
+    "estimate",
     "from_framework",
     "import_model",
     "infer",

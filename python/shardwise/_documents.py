@@ -185,13 +185,21 @@ def format_for(path: Path, name: str | None) -> Format:
     return Format.__members__[name]
 
 
+def is_page(path: Path) -> bool:
+    return os.fsdecode(path).lower().endswith((".html", ".htm"))
+
+
 def save(value: object, path: Path, *, format: str | None = None) -> None:
-    """Writes a Mesh, DistAttr, TensorSpec, request, Graph, Plan, Report or Dump, or a list.
+    """Writes a spec, mesh, request, Graph, Plan, Report, Dump, Cluster or Estimate, or a list.
 
     format is "json", "jsonl" or "binary". By default a name that ends in .jsonl gives one
-    document a line, one that ends in .pb gives protobuf binary, and any other gives JSON. The
+    document a line, one that ends in .pb gives protobuf binary, and any other gives JSON. For a
+    plan from autoshard, one that ends in .html gives its page, which `load` does not read. The
     file is replaced whole or not at all.
     """
+    if format is None and is_page(path) and isinstance(value, Plan) and value.cluster:
+        write_atomically(path, [_core.page(value).encode()])
+        return
     if isinstance(value, list | tuple):
         document = Document.join([to_document(item) for item in value])
     else:

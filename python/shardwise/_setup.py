@@ -10,6 +10,8 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, TypeAlias
 
+from . import _core
+
 _Queries: TypeAlias = dict[str, Callable[[], object]]
 
 # Those that steer a framework, a driver, an engine or Shardwise.
@@ -94,3 +96,17 @@ def versions(device: str, card: int, comm: str) -> dict[str, str]:
                 found[part] = f"unknown: {error}"
     # Paddle writes the last two for a part that it was built without.
     return {name: _text(v) for name, v in found.items() if str(v) not in ("None", "False", "0")}
+
+
+def card_memory(device: str, card: int, ranks: int) -> float:
+    """In bytes. The ranks on a CPU share the machine's."""
+    framework, _, kind = device.partition(":")
+    if device == "host" or kind == "cpu":
+        return _core.memory_limit() / ranks
+    if device == "paddle:xpu":
+        return float(sys.modules["paddle"].device.xpu.memory_total(card))
+    if framework not in ("paddle", "torch"):
+        raise ValueError(f"device {device!r} does not tell its cards' memory; give --memory")
+    module = sys.modules[framework]
+    cards = module.device.cuda if framework == "paddle" else getattr(module, kind)
+    return float(cards.get_device_properties(card).total_memory)

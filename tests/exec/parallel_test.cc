@@ -1,4 +1,4 @@
-#include "shardwise/exec/parallel.h"
+#include "shardwise/base/parallel.h"
 
 #include <gtest/gtest.h>
 #include <sys/wait.h>

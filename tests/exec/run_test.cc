@@ -6,7 +6,7 @@
 #include <new>
 #include <thread>
 
-#include "shardwise/exec/parallel.h"
+#include "shardwise/base/parallel.h"
 #include "shardwise/infer/infer.h"
 #include "shardwise/infer/plan_source.h"
 #include "shardwise/verify/compare.h"

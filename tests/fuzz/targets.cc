@@ -208,7 +208,8 @@ constexpr FuzzTarget kTargets[] = {
     {"request_binary", ReadAs<Request>},
     {"dump", ReadAs<Dump>},
     {"graph", ReadAs<Graph>},
-    {"plan", ReadAs<Plan, Report, TensorSpec, DistAttr, Mesh>},
+    {"plan",
+     ReadAs<Plan, Report, TensorSpec, DistAttr, Mesh, Cluster, Estimate>},
     {"placements", ReadPlacements},
     {"notation", ReadNotation},
 };

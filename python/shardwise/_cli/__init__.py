@@ -22,6 +22,9 @@ from .console import BAD_INPUT, BROKEN_PIPE, FAILED, INTERRUPTED, complain
 
 COMMANDS = {
     "infer": "say how an op should run, and what must be communicated",
+    "autoshard": "find the fastest plan of a model that fits a cluster",
+    "estimate": "say how long a plan takes on a cluster, and whether it fits",
+    "calibrate": "measure the cards here, and write a cluster file",
     "verify": "check a plan, or all of an op's strategies, by running them",
     "dump": "list every strategy and reshard cost, for a planner",
     "show": "draw which device holds which block",
@@ -53,7 +56,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _command(argv: Sequence[str]) -> str:
-    listing = "".join(f"  {name:<8} {summary}\n" for name, summary in COMMANDS.items())
+    listing = "".join(f"  {name:<10} {summary}\n" for name, summary in COMMANDS.items())
     parser = _Parser(
         "shardwise",
         "Infers how an op shards over a device mesh, and checks the answer by running it.",

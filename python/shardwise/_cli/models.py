@@ -111,9 +111,9 @@ def laid_out(graph: Graph, args: argparse.Namespace) -> Graph:
     return graph.on(**_changes(args))
 
 
-def imported(word: str, args: argparse.Namespace) -> Graph:
+def imported(word: str, args: argparse.Namespace, needs_mesh: bool = True) -> Graph:
     changes = _changes(args)
-    if changes["mesh"] is None:
+    if needs_mesh and changes["mesh"] is None:
         raise ValueError(f"{word} is a model, which needs a mesh, such as --mesh dp=2,tp=4")
     print(f"importing {printable(word)}", file=sys.stderr, flush=True)
     progress = Progress(verb="importing", unit="layer")

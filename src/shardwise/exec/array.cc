@@ -4,11 +4,11 @@
 #include <limits>
 
 #include "shardwise/base/arithmetic.h"
+#include "shardwise/base/parallel.h"
 #include "shardwise/base/status.h"
 #include "shardwise/exec/element.h"
 #include "shardwise/exec/memory.h"
 #include "shardwise/exec/overlap.h"
-#include "shardwise/exec/parallel.h"
 #include "shardwise/exec/strided_copy.h"
 
 namespace shardwise {

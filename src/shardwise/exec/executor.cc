@@ -5,9 +5,9 @@
 
 #include "absl/algorithm/container.h"
 #include "shardwise/base/interrupt.h"
+#include "shardwise/base/parallel.h"
 #include "shardwise/base/status.h"
 #include "shardwise/exec/mover.h"
-#include "shardwise/exec/parallel.h"
 #include "shardwise/infer/phrases.h"
 
 namespace shardwise {

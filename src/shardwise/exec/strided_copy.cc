@@ -5,7 +5,7 @@
 
 #include "absl/container/inlined_vector.h"
 #include "shardwise/base/arithmetic.h"
-#include "shardwise/exec/parallel.h"
+#include "shardwise/base/parallel.h"
 
 namespace shardwise {
 namespace {

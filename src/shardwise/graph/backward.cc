@@ -60,6 +60,8 @@ class Backward {
         return WithContext(status, "the gradient of " + Quoted(node.name));
       }
     }
+    for (size_t n = num_forward_; n < flow_.nodes.size(); ++n)
+      flow_.nodes[n].is_backward = true;
     for (int id : inputs) {
       // An input that no output depends on has no gradient.
       if (needed_[id] && grads_[id] != kAbsent &&

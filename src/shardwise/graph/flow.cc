@@ -2,6 +2,8 @@
 
 #include "absl/algorithm/container.h"
 #include "shardwise/base/status.h"
+#include "shardwise/infer/infer.h"
+#include "shardwise/reshard/route.h"
 
 namespace shardwise {
 
@@ -76,6 +78,72 @@ int Flow::AddCopy(int source, std::string name) {
   return copy;
 }
 
+double Flow::BytesOfAll() const {
+  double bytes = 0;
+  for (const TensorSpec& type : types)
+    bytes += static_cast<double>(type.LocalBytes(0));
+  return bytes * static_cast<double>(tensors.size());
+}
+
+absl::InlinedVector<double, 4> Flow::Call::InnerPrices(
+    const Strategy& strategy, const CostModel* cost) const {
+  absl::InlinedVector<double, 4> prices;
+  const Declaration& declaration = space->declaration();
+  for (int id = 0; id < std::ssize(declaration.tensors); ++id) {
+    const TensorDecl& tensor = declaration.tensors[id];
+    if (tensor.producer < 0 || !tensor.consumed || !IsLive(id)) continue;
+    const Layout made = space->Made(strategy, id);
+    const Layout used = space->Used(strategy, id);
+    if (made == used) continue;
+    const Shape shape = space->ShapeOf(strategy, id);
+    prices.push_back(
+        Router(shape, tensor.dtype, space->mesh(), cost).Price(made, used));
+  }
+  if (const double price = space->WindowPrice(strategy, cost, live); price > 0)
+    prices.push_back(price);
+  return prices;
+}
+
+absl::StatusOr<bool> WidenSums(Flow& flow,
+                               absl::FunctionRef<bool(size_t node)> reduces) {
+  bool any = false;
+  for (size_t n = 0; n < flow.nodes.size(); ++n) {
+    FlowNode& node = flow.nodes[n];
+    if (node.call == kAbsent) continue;
+    const OpCall& call = flow.calls[node.call].space->call();
+    const std::optional<Attrs> attrs = WithFloat32Terms(call);
+    if (!attrs || !reduces(n)) continue;
+    SW_ASSIGN_OR_RETURN(node.call,
+                        flow.AddCall(call.op->name, node.inputs, *attrs));
+    any = true;
+  }
+  return any;
+}
+
+absl::Status Complete(Flow& flow, const PropagateOptions& options) {
+  if (flow.outputs.empty())
+    return Invalid("the graph has no outputs; name at least one");
+  size_t operands = 0;
+  for (const FlowNode& node : flow.nodes) {
+    operands += node.inputs.size();
+    if (operands > kMaxGraphOperands) {
+      return TooLarge("the graph is past the limit of ", kMaxGraphOperands,
+                      " operands in all; plan it in parts");
+    }
+    if (node.call == kAbsent && !flow.tensors[node.outputs[0]].annotation) {
+      return Invalid("the reshard node ", Quoted(node.name),
+                     " has no layout; annotate it");
+    }
+  }
+  if (options.cost) SW_RETURN_IF_ERROR(options.cost->CheckFor(flow.mesh));
+  if (options.backward) {
+    DropUnused(flow, /*stages=*/false);
+    SW_RETURN_IF_ERROR(AddBackward(flow, options.regather));
+  }
+  DropUnused(flow, /*stages=*/true);
+  return absl::OkStatus();
+}
+
 void DropUnused(Flow& flow, bool stages) {
   std::vector<bool> used(flow.tensors.size());
   for (const int id : flow.outputs) used[id] = true;
@@ -87,6 +155,12 @@ void DropUnused(Flow& flow, bool stages) {
     return absl::c_none_of(node.outputs,
                            [&](int id) { return id != kAbsent && used[id]; });
   };
+  for (Flow::Call& call : flow.calls) {
+    const Declaration& declaration = call.space->declaration();
+    if (stages && call.live.empty())
+      call.live = LiveTensors(declaration,
+                              std::vector(declaration.outputs.size(), true));
+  }
   absl::flat_hash_map<std::pair<int, std::vector<bool>>, int> lesser_calls;
   for (size_t n = flow.nodes.size(); n-- > 0;) {
     FlowNode& node = flow.nodes[n];

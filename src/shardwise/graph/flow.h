@@ -36,6 +36,7 @@ struct FlowNode {
   TensorIds inputs;  // In the op's order, with kAbsent for a missing one.
   TensorIds outputs;
   bool passes_grad = true;
+  bool is_backward = false;
 };
 
 // Repeated layers share their types and calls, so most of the work on a model
@@ -55,6 +56,8 @@ class Flow {
   // Its first result takes `name`, and the others "<name>.<result>".
   const FlowNode& AddNode(int call, std::string name, TensorIds inputs);
   int AddCopy(int source, std::string name);
+  // Or more.
+  double BytesOfAll() const;
 
   struct Call {
     std::shared_ptr<const StrategySpace> space;
@@ -63,6 +66,9 @@ class Flow {
     std::vector<bool> live;
 
     bool IsLive(int tensor) const { return live.empty() || live[tensor]; }
+    // Those of the reshards inside it, with 0 for a local one.
+    absl::InlinedVector<double, 4> InnerPrices(const Strategy& strategy,
+                                               const CostModel* cost) const;
   };
 
   // What a graph says of one of its own inputs.
@@ -112,6 +118,15 @@ absl::Status NoMesh(absl::string_view what);
 absl::StatusOr<DistAttr> FitAnnotation(const std::string& name,
                                        const TensorSpec& type,
                                        const DistAttr& attr);
+
+// Readies it for a network: adds the backward pass if `options` ask for it, and
+// drops what is unused.
+absl::Status Complete(Flow& flow, const PropagateOptions& options);
+
+// Gives kFloat32Terms to each node that has the flag, if `reduces` says that
+// the plan may reduce its result. Returns whether there were any.
+absl::StatusOr<bool> WidenSums(Flow& flow,
+                               absl::FunctionRef<bool(size_t node)> reduces);
 
 // As for a graph, from a copy of its flow.
 absl::StatusOr<Plan> Propagate(Flow flow, const PropagateOptions& options);

@@ -43,6 +43,15 @@ struct PropagateOptions {
   bool operator==(const PropagateOptions&) const = default;
 };
 
+// What a backward pass computes again rather than keep.
+struct Recomputation {
+  bool where_it_pays = false;
+  // Globs of modules. All of each that matches is run again, and nothing else.
+  std::vector<std::string> modules;
+
+  bool operator==(const Recomputation&) const = default;
+};
+
 // Tensors go by name. A call that fails leaves the graph as it was.
 class Graph {
  public:

@@ -5,6 +5,7 @@
 #include "absl/algorithm/container.h"
 #include "absl/strings/numbers.h"
 #include "shardwise/graph/blocks.h"
+#include "shardwise/reshard/route.h"
 
 namespace shardwise {
 namespace {
@@ -43,13 +44,13 @@ std::array<FactorSet, kMaxMeshAxes> Spread(const Declaration& declaration,
 
 class Builder {
  public:
-  Builder(const Flow& flow, Network& network)
+  Builder(const Flow& flow, Network& network, bool linked)
       : flow_(flow),
         network_(network),
+        linked_(linked),
         classes_(flow),
         readers_(flow.tensors.size()),
         is_boundary_(flow.tensors.size()),
-        is_weight_(flow.tensors.size()),
         sources_(flow.tensors.size()),
         reach_(flow.tensors.size()),
         unbounded_(flow.tensors.size()) {
@@ -58,8 +59,9 @@ class Builder {
         if (flow.Reads(node, i)) ++readers_[node.inputs[i]];
       }
     }
+    network.is_weight.resize(flow.tensors.size());
     for (size_t i = 0; i < flow.given.size(); ++i)
-      is_weight_[flow.inputs[i]] = flow.given[i].role != Role::kInput;
+      network_.is_weight[flow.inputs[i]] = flow.given[i].role != Role::kInput;
     for (const auto* ids : {&flow.inputs, &flow.outputs}) {
       for (int id : *ids) is_boundary_[id] = true;
     }
@@ -83,6 +85,8 @@ class Builder {
         AddOp(node);
       }
     }
+    for (int id = 0; !linked_ && id < std::ssize(flow_.tensors); ++id)
+      network_.tensor_offers.push_back(Intern(classes_.OfTensor(id)));
   }
 
  private:
@@ -90,13 +94,14 @@ class Builder {
 
   void MarkWeights(const FlowNode& node) {
     const auto is_weight = [&](int id) {
-      return id == kAbsent || is_weight_[id];
+      return id == kAbsent || network_.is_weight[id];
     };
     const bool all = absl::c_all_of(node.inputs, is_weight);
     for (const int id : node.outputs) {
       if (id == kAbsent) continue;
       const int like = flow_.tensors[id].like;
-      is_weight_[id] = all || (like != kAbsent && is_weight_[like]);
+      network_.is_weight[id] =
+          all || (like != kAbsent && network_.is_weight[like]);
     }
   }
 
@@ -151,9 +156,9 @@ class Builder {
 
   void Link(End from, End to, int id, bool asked) {
     const FlowTensor& tensor = flow_.tensors[id];
-    if (from.exists())
-      network_.links.push_back(
-          {from, to, tensor.type, asked, tensor.keeps_terms, is_weight_[id]});
+    if (linked_ && from.exists())
+      network_.links.push_back({from, to, tensor.type, asked,
+                                tensor.keeps_terms, network_.is_weight[id]});
   }
 
   // Takes tensor `id` from its maker to where its readers start from.
@@ -166,7 +171,7 @@ class Builder {
     for (int d = 0; from.fixed != kAbsent && d < kMaxDims; ++d) {
       reach_[id][d] = network_.fixed_layouts[from.fixed].dims[d].ToSet();
     }
-    if (readers_[id] > 1) {
+    if (linked_ && readers_[id] > 1) {
       End& hub = network_.hubs[id];
       hub.variable = AddLayout(id, /*may_be_partial=*/true);
       Link(std::exchange(from, hub), hub, id, /*asked=*/false);
@@ -232,12 +237,12 @@ class Builder {
 
   const Flow& flow_;
   Network& network_;
+  const bool linked_;
   BlockClasses classes_;
   std::vector<bool> heavy_;  // By call.
   // By tensor.
   std::vector<int> readers_;
   std::vector<bool> is_boundary_;
-  std::vector<bool> is_weight_;
   std::vector<End> sources_;
   std::vector<Reach> reach_;
   std::vector<bool> unbounded_;
@@ -246,10 +251,44 @@ class Builder {
 
 }  // namespace
 
-Network::Network(const Flow& flow) { Builder(flow, *this).Build(); }
+Network::Network(const Flow& flow, bool linked) {
+  Builder(flow, *this, linked).Build();
+}
+
+int Network::RulesOf(const Link& link) const {
+  const bool has_options =
+      is_strict || !(stationary_weights | stationary_activations).empty();
+  return (link.keeps_terms ? 1 : 0) +
+         (has_options ? 2 + (link.asked ? 4 : 0) + (link.is_weight ? 8 : 0)
+                      : 0);
+}
+
+int Network::Breaches(const Flow& flow, const Link& link, const Layout& from,
+                      const Layout& to) const {
+  const TensorSpec& type = flow.types[link.type];
+  const bool unasked =
+      is_strict && !link.asked &&
+      Router(type.shape(), type.dtype(), flow.mesh, nullptr).Price(from, to) >
+          0;
+  const bool early =
+      link.keeps_terms && flow.mesh.Count(from.ReducedFor(to)) > 1;
+  // It undoes a split that is to be stationary, or brings a weight's gradient
+  // to such a split from elsewhere.
+  bool stirs = false;
+  const AxisSet axes =
+      link.is_weight ? stationary_weights : stationary_activations;
+  if (!axes.empty() && (!link.asked || link.is_weight)) {
+    const AxisSet split =
+        link.asked ? to.split_axes() & from.used_axes() : from.split_axes();
+    for (const int axis : axes & split & flow.mesh.wide_axes())
+      stirs |= to.DimOf(axis) != from.DimOf(axis);
+  }
+  return (unasked ? 1 : 0) + (early ? 1 : 0) + (stirs ? 1 : 0);
+}
 
 absl::Status Network::Constrain(const Flow& flow,
                                 const PropagateOptions& options) {
+  is_strict = options.strict;
   for (const auto& [name, kind] : options.stationary) {
     int axis = 0;
     if (!absl::SimpleAtoi(name, &axis) || axis < 0 ||

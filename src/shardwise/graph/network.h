@@ -13,8 +13,14 @@
 #include <vector>
 
 #include "shardwise/graph/flow.h"
+#include "shardwise/solve/problem.h"
 
 namespace shardwise {
+
+// What becomes of an op or of a copy of a tensor after the forward pass.
+enum State : uint8_t { kOnce, kSaved, kAgain };
+
+constexpr States Only(State state) { return 1 << state; }
 
 struct Network {
   // The choice of a strategy or of a layout.
@@ -28,7 +34,8 @@ struct Network {
     int type = 0;    // For a layout.
     int offers = 0;  // An index into Network::offers.
     bool may_be_partial = false;
-    int forced = kAbsent;  // An index into Network::forced.
+    int forced = kAbsent;  // An index into `forced`, or into `fixed_layouts`.
+    States states = Only(kOnce);
   };
 
   // One end of a reshard: a tensor of an op, a chosen layout or a fixed one.
@@ -47,11 +54,37 @@ struct Network {
     bool asked = false;        // It leads to an annotation.
     bool keeps_terms = false;  // As in FlowTensor.
     bool is_weight = false;    // Or a buffer, or a form of those alone.
+    // It is taken once more in these states of `to`, with `from` in those.
+    States when = 0;
+    States needs = kAnyState;
   };
 
-  explicit Network(const Flow& flow);
-  // Takes in the stationary axes and the strategies of `options`.
+  // A tensor at one end of a link.
+  struct Copy {
+    End end;
+    int tensor;
+  };
+
+  // A link is taken, or an op runs.
+  struct Event {
+    int link = kAbsent;
+    int node = kAbsent;
+    bool if_again = false;  // Only if the op, or the link's target, is kAgain.
+    TensorIds reads;        // Copies.
+    TensorIds writes;
+  };
+
+  // Unless it is `linked`, it has no hubs and no links yet.
+  explicit Network(const Flow& flow, bool linked = true);
+  // Takes in the strictness, stationary axes and strategies of `options`.
   absl::Status Constrain(const Flow& flow, const PropagateOptions& options);
+
+  // How many of those a reshard along `link` goes against, or of the dtype in
+  // which it must be reduced.
+  int Breaches(const Flow& flow, const Link& link, const Layout& from,
+               const Layout& to) const;
+  // Equal for links of one type that have the same breaches. 0 for none.
+  int RulesOf(const Link& link) const;
 
   std::vector<Variable> variables;
   std::vector<Offers> offers = {{}};
@@ -65,6 +98,23 @@ struct Network {
   std::vector<Strategy> forced;
   AxisSet stationary_weights;
   AxisSet stationary_activations;
+  bool is_strict = false;
+  // By tensor.
+  std::vector<bool> is_weight;  // As in Link.
+  std::vector<int> tensor_offers;
+
+  // Those of a schedule, if it has one.
+  std::vector<Copy> copies;
+  std::vector<Event> events;
+  std::vector<int> rests;  // By tensor: its home's copy, or else its maker's.
+};
+
+struct Solution {
+  // For each variable, an index into the list for its kind.
+  std::vector<int> values;
+  std::vector<int> states;  // With a schedule.
+  std::vector<Strategy> strategies;
+  std::vector<Layout> layouts;
 };
 
 }  // namespace shardwise

@@ -2,6 +2,7 @@
 
 #include "absl/algorithm/container.h"
 #include "shardwise/graph/dim_names.h"
+#include "shardwise/infer/infer.h"
 #include "shardwise/infer/reasons.h"
 #include "shardwise/layout/placements.h"
 #include "shardwise/reshard/route.h"
@@ -11,7 +12,7 @@ namespace {
 
 class Writer {
  public:
-  Writer(const PlacedFlow& placed, std::optional<Step>& unasked)
+  Writer(const PlacedFlow& placed, GraphPlan::Notes& notes)
       : placed_(placed),
         flow_(placed.flow),
         cost_(placed.cost ? &*placed.cost : nullptr),
@@ -19,7 +20,7 @@ class Writer {
         dim_names_(flow_),
         builder_(flow_.mesh, cost_),
         program_(builder_.program()),
-        unasked_(unasked),
+        notes_(notes),
         versions_(flow_.tensors.size()),
         needs_(flow_.tensors.size()) {
     for (size_t n = 0; n < flow_.nodes.size(); ++n) {
@@ -42,8 +43,11 @@ class Writer {
       versions_[id] = {builder_.AddInput(flow_.tensors[id].name,
                                          flow_.TypeOf(id).WithLayout(home))};
     }
-    for (size_t n = 0; n < flow_.nodes.size(); ++n) {
-      flow_.nodes[n].call == kAbsent ? WriteCopy(n) : WriteOp(n);
+    if (placed_.network.copies.empty()) {
+      for (size_t n = 0; n < flow_.nodes.size(); ++n)
+        flow_.nodes[n].call == kAbsent ? WriteCopy(n) : WriteOp(n);
+    } else {
+      WriteEvents();
     }
     for (int id : flow_.outputs) program_.outputs.push_back(versions_[id][0]);
     WriteFacts();
@@ -99,7 +103,8 @@ class Writer {
       Step& step = program_.steps[i];
       if (!Communicates(step.kind)) continue;
       step.reason += causes_.Text(step, id, node, goal);
-      if (!asked && !unasked_ && step.comm_bytes > 0) unasked_ = step;
+      if (!asked && !notes_.unasked && step.comm_bytes > 0)
+        notes_.unasked = step;
     }
   }
 
@@ -178,39 +183,130 @@ class Writer {
     versions_[id] = {slot};
   }
 
-  void WriteOp(size_t n) {
+  FactorNames FactorsOf(size_t n) const {
+    return [this, n](int factor) {
+      return dim_names_.OfFactor(flow_.nodes[n], factor);
+    };
+  }
+
+  // With its inputs as they rest.
+  Site SiteOf(size_t n) const {
     const FlowNode& node = flow_.nodes[n];
     Site site{flow_.calls[node.call].space, placed_.StrategyOf(n), node.name,
               node.inputs};
-    const FactorNames factor_names = [&](int factor) {
-      return dim_names_.OfFactor(node, factor);
-    };
+    for (int& id : site.inputs) id = id == kAbsent ? id : versions_[id][0];
+    return site;
+  }
+
+  std::string ReaderReason(size_t n, const Site& site, int tensor,
+                           const Slot& arriving) const {
+    return absl::StrCat(site.name, ": ",
+                        InputReason(site, tensor, arriving, FactorsOf(n)));
+  }
+
+  TensorIds WriteCall(size_t n, Site site) {
+    const FlowNode& node = flow_.nodes[n];
+    const absl::string_view suffix =
+        site.is_recomputed ? kRecomputedSuffix : "";
+    absl::StrAppend(&site.name, suffix);
+    std::vector<std::string> names;
+    for (int id : node.outputs)
+      names.push_back(
+          id == kAbsent ? "" : absl::StrCat(flow_.tensors[id].name, suffix));
+    const size_t first = program_.steps.size();
+    TensorIds results = builder_.Call(
+        std::move(site), names, flow_.calls[node.call].live, FactorsOf(n));
+    // Steps between an op's stages belong to the op, and are no reshard.
+    Blame(first, kAbsent, n, kAbsent, /*asked=*/true);
+    return results;
+  }
+
+  int WriteLink(const Network::Event& event, int slot,
+                const std::vector<size_t>& nodes) {
+    const Network& network = placed_.network;
+    const auto& [end, id] = network.copies[event.writes[0]];
+    const int moved = network.copies[event.reads[0]].tensor;
+    const size_t n = nodes[end.variable];
+    const bool is_read = end.tensor != kAbsent;
+    const Layout layout =
+        is_read ? placed_.SpaceOf(n).Used(placed_.StrategyOf(n), end.tensor)
+                : *placed_.LayoutAt(end);
+    if (layout == LayoutOf(slot)) return slot;
+    const bool is_home = event.writes[0] == network.rests[id];
+    const bool is_saved = placed_.solution.states[end.variable] == kSaved;
+    const size_t first = program_.steps.size();
+    slot = builder_.Reshard(
+        slot, layout,
+        is_read   ? ReaderReason(n, SiteOf(n), end.tensor, program_.slots[slot])
+        : is_home ? HomeReason(id, layout)
+                  : absl::StrCat(flow_.tensors[id].name,
+                                 is_saved ? " is kept for the backward pass as "
+                                          : " goes to its readers as ",
+                                 PlacementsText(layout, flow_.mesh)));
+    Blame(first, moved, is_read ? std::optional(n) : std::nullopt,
+          is_home ? id : kAbsent, /*asked=*/true);
+    return slot;
+  }
+
+  // To the letter, since the planner has counted on each copy's life.
+  void WriteEvents() {
+    const Network& network = placed_.network;
+    std::vector<size_t> nodes(network.variables.size());
+    for (size_t n = 0; n < flow_.nodes.size(); ++n) {
+      if (network.node_variables[n] != kAbsent)
+        nodes[network.node_variables[n]] = n;
+    }
+    std::vector<int> slots(network.copies.size(), kAbsent);
+    for (const int id : flow_.inputs)
+      slots[network.rests[id]] = versions_[id][0];
+    for (int e = 0; e < std::ssize(network.events); ++e) {
+      const Network::Event& event = network.events[e];
+      const bool is_op = event.node != kAbsent;
+      const int variable = is_op ? network.node_variables[event.node]
+                                 : network.links[event.link].to.variable;
+      if (event.if_again && placed_.solution.states[variable] != kAgain)
+        continue;
+      TensorIds results = {kAbsent};
+      if (is_op) {
+        Site site = SiteOf(event.node);
+        site.is_recomputed = event.if_again;
+        for (size_t i = 0; i < event.reads.size(); ++i) {
+          if (event.reads[i] != kAbsent) site.inputs[i] = slots[event.reads[i]];
+        }
+        results = WriteCall(event.node, std::move(site));
+      } else {
+        results = {WriteLink(event, slots[event.reads[0]], nodes)};
+      }
+      for (size_t i = 0; i < results.size(); ++i) {
+        const int copy = event.writes[i];
+        if (copy == kAbsent) continue;
+        slots[copy] = results[i];
+        const int id = network.copies[copy].tensor;
+        if (copy == network.rests[id] && !event.if_again)
+          versions_[id] = {results[i]};
+      }
+      notes_.events.resize(program_.steps.size(), e);
+    }
+  }
+
+  void WriteOp(size_t n) {
+    const FlowNode& node = flow_.nodes[n];
+    Site site = SiteOf(n);
     for (size_t i = 0; i < node.inputs.size(); ++i) {
-      if (node.inputs[i] == kAbsent) continue;
-      site.inputs[i] = versions_[node.inputs[i]][0];
       if (!flow_.Reads(node, i)) continue;
       const auto why = [&](const Slot& arriving) {
-        return absl::StrCat(
-            node.name, ": ",
-            InputReason(site, site.space->declaration().inputs[i], arriving,
-                        factor_names));
+        return ReaderReason(n, site, site.space->declaration().inputs[i],
+                            arriving);
       };
       site.inputs[i] = Fetch(node.inputs[i], placed_.Taken(n, i), n, why);
     }
-    std::vector<std::string> names;
-    for (int id : node.outputs)
-      names.push_back(id == kAbsent ? "" : flow_.tensors[id].name);
-    size_t first = program_.steps.size();
-    const TensorIds results = builder_.Call(
-        std::move(site), names, flow_.calls[node.call].live, factor_names);
-    // Steps between an op's stages belong to the op, and are no reshard.
-    Blame(first, kAbsent, n, kAbsent, /*asked=*/true);
+    const TensorIds results = WriteCall(n, std::move(site));
     for (size_t i = 0; i < results.size(); ++i) {
       const int id = node.outputs[i];
       if (results[i] == kAbsent) continue;
       versions_[id] = {results[i]};
       if (const Layout* home = placed_.LayoutAt(placed_.network.homes[id])) {
-        first = program_.steps.size();
+        const size_t first = program_.steps.size();
         versions_[id] = {
             builder_.Reshard(results[i], *home, HomeReason(id, *home))};
         Blame(first, id, std::nullopt, id,
@@ -226,7 +322,7 @@ class Writer {
   const DimNames dim_names_;
   ProgramBuilder builder_;
   Program& program_;
-  std::optional<Step>& unasked_;
+  GraphPlan::Notes& notes_;
   // By tensor: the slots that hold it, its home first, and the distinct layouts
   // that its readers take.
   std::vector<TensorIds> versions_;
@@ -249,8 +345,27 @@ Layout PlacedFlow::Left(size_t node, size_t i) const {
                             SpaceOf(node).declaration().outputs[i]);
 }
 
-Program BuildProgram(const PlacedFlow& placed, std::optional<Step>& unasked) {
-  return Writer(placed, unasked).Write();
+Operands GraphPlan::AtHome(const std::vector<int>& ids) const {
+  Operands operands;
+  for (int id : ids) {
+    operands.names.push_back(placed_.flow.tensors[id].name);
+    operands.specs.emplace_back(placed_.flow.TypeOf(id).WithLayout(
+        *placed_.LayoutAt(placed_.network.homes[id])));
+  }
+  return operands;
+}
+
+PlanSource::Summary GraphPlan::MakeSummary() const {
+  const Operands inputs = AtHome(placed_.flow.inputs);
+  return {.op = std::string(kGraphOp),
+          .given = inputs,
+          .inputs = inputs,
+          .outputs = AtHome(placed_.flow.outputs),
+          .cost = placed_.cost};
+}
+
+Program GraphPlan::MakeProgram() const {
+  return Writer(placed_, notes_).Write();
 }
 
 }  // namespace shardwise

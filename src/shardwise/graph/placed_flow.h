@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "shardwise/graph/solver.h"
-#include "shardwise/infer/program.h"
+#include "shardwise/graph/network.h"
+#include "shardwise/infer/plan_source.h"
 
 namespace shardwise {
 
@@ -55,9 +55,29 @@ class Causes {
   std::vector<std::vector<int>> of_node_;
 };
 
-// `unasked` gets the first step that communicates a tensor anywhere but to its
-// annotation, if there is one.
-Program BuildProgram(const PlacedFlow& placed, std::optional<Step>& unasked);
+class GraphPlan : public PlanSource {
+ public:
+  explicit GraphPlan(PlacedFlow placed) : placed_(std::move(placed)) {}
+
+  // What comes to light while the program is written.
+  struct Notes {
+    // The first step that communicates a tensor anywhere but to its annotation.
+    std::optional<Step> unasked;
+    std::vector<int> events;  // With a schedule: that of each step.
+  };
+  const Notes& notes() const {
+    program();
+    return notes_;
+  }
+
+ private:
+  Operands AtHome(const std::vector<int>& ids) const;
+  Summary MakeSummary() const override;
+  Program MakeProgram() const override;
+
+  PlacedFlow placed_;
+  mutable Notes notes_;
+};
 
 }  // namespace shardwise
 

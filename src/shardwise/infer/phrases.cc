@@ -46,4 +46,16 @@ std::string StepText(const Step& step) {
   return text;
 }
 
+std::string RoundBytes(int64_t bytes) {
+  if (bytes < 100'000) return BytesText(bytes);
+  double size = static_cast<double>(bytes) / 1e3;
+  const char* unit = "kMGTPE";
+  for (; size >= 999.95; size /= 1e3) ++unit;
+  return absl::StrFormat("%.1f %cB", size, *unit);
+}
+
+std::string Counted(int64_t count, absl::string_view noun) {
+  return absl::StrCat(WithCommas(count), " ", noun, count == 1 ? "" : "s");
+}
+
 }  // namespace shardwise

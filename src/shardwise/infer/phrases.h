@@ -16,6 +16,10 @@ std::string StepText(const Step& step);
 std::string WithCommas(int64_t number);
 // "1,024 bytes", or "unknown bytes".
 std::string BytesText(int64_t bytes);
+// "512 bytes" or "122.3 GB".
+std::string RoundBytes(int64_t bytes);
+// "1 op" or "1,024 ops".
+std::string Counted(int64_t count, absl::string_view noun);
 
 }  // namespace shardwise
 

@@ -86,7 +86,7 @@ const Mesh& Plan::mesh() const {
 std::vector<std::pair<std::string, std::string>> Plan::strategies() const {
   std::vector<std::pair<std::string, std::string>> chosen;
   for (const Site& site : source_->program().sites) {
-    if (!site.name.empty())
+    if (!site.name.empty() && !site.is_recomputed)
       chosen.emplace_back(site.name, site.space->Id(site.strategy));
   }
   return chosen;

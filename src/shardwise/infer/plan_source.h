@@ -13,6 +13,8 @@
 
 namespace shardwise {
 
+struct Planning;
+
 class PlanSource {
  public:
   // All that is known without planning a reshard.
@@ -25,6 +27,7 @@ class PlanSource {
     Specs pinned;  // The outputs that the caller fixed; may be short.
     std::string strategy;
     std::optional<CostModel> cost;
+    std::shared_ptr<const Planning> planning;  // If Autoshard made it.
   };
 
   virtual ~PlanSource() = default;

@@ -22,7 +22,12 @@ struct Site {
   Strategy strategy;
   std::string name;  // Empty when the program has no other call.
   TensorIds inputs;  // Slots, in the op's order.
+  bool is_recomputed =
+      false;  // It repeats a forward call for the backward pass.
 };
+
+// Ends the names of such a call and of its results.
+inline constexpr absl::string_view kRecomputedSuffix = ".recomputed";
 
 // A reason's words for a factor of a site. Without any it has the rule's name.
 using FactorNames = std::function<std::string(int factor)>;

@@ -86,7 +86,9 @@ class StrategySpace {
   }
   Layout Read(const Strategy& strategy, int tensor) const;
   // That of all the steps to windows and from spills. `cost` may be null.
-  double WindowPrice(const Strategy& strategy, const CostModel* cost) const;
+  // Only the `live` tensors count, if there are any.
+  double WindowPrice(const Strategy& strategy, const CostModel* cost,
+                     const std::vector<bool>& live = {}) const;
   // What `rank` holds of `factor` while stage `stage` runs.
   Indices StageIndices(const Strategy& strategy, int stage, int factor,
                        int rank) const;

@@ -155,10 +155,12 @@ Layout StrategySpace::Read(const Strategy& strategy, int tensor) const {
 }
 
 double StrategySpace::WindowPrice(const Strategy& strategy,
-                                  const CostModel* cost) const {
+                                  const CostModel* cost,
+                                  const std::vector<bool>& live) const {
   double price = 0;
   for (int id = 0; has_windows_ && id < std::ssize(declaration().tensors);
        ++id) {
+    if (!live.empty() && !live[id]) continue;
     const Layout made = Made(strategy, id);
     const Layout read = Read(strategy, id);
     if (!made.HasWindows() && !read.HasWindows()) continue;

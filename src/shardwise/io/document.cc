@@ -78,7 +78,11 @@ absl::StatusOr<const FieldDescriptor*> ReadHeader(const Json& json) {
   }
   const Json* kind = json.Find("kind");
   const auto* given = kind != nullptr ? kind->As<std::string>() : nullptr;
-  const char* implied = json.Find("nodes") != nullptr ? "graph" : "request";
+  const auto has = [&](const char* key) { return json.Find(key) != nullptr; };
+  const char* implied = has("preset") || has("flops") || has("memory")
+                            ? "cluster"
+                        : has("nodes") ? "graph"
+                                       : "request";
   const std::string name = kind == nullptr    ? implied
                            : given != nullptr ? *given
                                               : JsonText(*kind);

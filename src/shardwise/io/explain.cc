@@ -11,6 +11,7 @@
 #include "shardwise/infer/plan_source.h"
 #include "shardwise/infer/reasons.h"
 #include "shardwise/io/overview.h"
+#include "shardwise/io/summary.h"
 #include "shardwise/layout/placements.h"
 
 namespace shardwise {
@@ -55,6 +56,7 @@ std::string OperandLines(const Operands& operands, const Operands& needed) {
 std::string Explain(const Plan& plan, bool full) {
   const Program& program = plan.source().program();
   const bool is_graph = plan.op() == kGraphOp;
+  if (PlanningOf(plan) != nullptr && !full) return Summarise(plan);
   if (is_graph && !full) return Totals(plan) + Overview(plan);
   std::string text = is_graph ? Totals(plan) : Heading(plan);
   if (plan.source().call() != nullptr) {
@@ -80,7 +82,7 @@ std::string Explain(const Plan& plan, bool full) {
   if (plan.cost())
     absl::StrAppend(&text, " in ", figure(" s", 3, plan.comm_seconds()));
   absl::StrAppend(&text, ", ", figure(" FLOPs", 4, plan.flops()), ", ",
-                  BytesText(plan.memory_bytes()), " of memory");
+                  MemoryText(plan, BytesText));
   return text;
 }
 

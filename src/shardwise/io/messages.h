@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "shardwise.pb.h"  // IWYU pragma: export
-#include "shardwise/infer/program.h"
+#include "shardwise/infer/plan_source.h"
 #include "shardwise/infer/strategy_filter.h"
 #include "shardwise/io/document.h"
 
@@ -45,6 +45,7 @@ void Write(const CostModel& cost, proto::CostModel* message);
 // Without its place, which plans and dumps give in their own ways.
 void Write(const GraphFact& fact, proto::GraphTensor* message);
 void Write(const StrategyFilter& filter, proto::Filter* message);
+void Write(const Planning& planning, proto::Plan* message);
 
 // For any message with a dims_mapping, a partial and a reduce.
 template <typename Message>
@@ -81,6 +82,10 @@ absl::StatusOr<CostModel> Read(const proto::CostModel& message,
                                const Mesh& mesh);
 absl::StatusOr<StrategyFilter> Read(const proto::Filter& message,
                                     const Mesh& mesh);
+
+// Null if Autoshard did not make it.
+absl::StatusOr<std::shared_ptr<const Planning>> ReadPlanning(
+    const proto::Plan& message);
 
 // The field `cost` of any message that has one.
 template <typename Message>

@@ -23,6 +23,7 @@ void WriteSite(const Site& site, proto::Site* message) {
           input->mutable_tensor());
   }
   Fill(site.inputs, message->mutable_input_slots());
+  if (site.is_recomputed) message->set_recomputed(true);
 }
 
 // A file numbers only the stages that run.
@@ -86,7 +87,7 @@ absl::StatusOr<Site> ReadSite(const proto::Site& message, const Mesh& mesh) {
   const auto& slots = message.input_slots();
   return Site{std::make_shared<const StrategySpace>(std::move(space)),
               std::move(strategy), message.name(),
-              TensorIds(slots.begin(), slots.end())};
+              TensorIds(slots.begin(), slots.end()), message.recomputed()};
 }
 
 absl::StatusOr<StepKind> ParseStepKind(absl::string_view name) {
@@ -167,6 +168,7 @@ absl::StatusOr<Plan> ReadPlan(const proto::Document& document) {
                       Read(message.outputs(), mesh, "outputs"));
   SW_ASSIGN_OR_RETURN(summary.pinned, Read(message.pinned(), mesh, "pinned"));
   SW_ASSIGN_OR_RETURN(summary.cost, ReadCost(message, mesh));
+  SW_ASSIGN_OR_RETURN(summary.planning, ReadPlanning(message));
 
   Program program{.mesh = mesh,
                   .inputs = ToVector(message.input_slots()),
@@ -241,6 +243,7 @@ Document ToDocument(const Plan& plan) {
     entry->set_slot(fact.slot);
     if (fact.limit > 0) entry->set_limit(fact.limit);
   }
+  if (summary.planning) Write(*summary.planning, &message);
   return Document(std::move(document));
 }
 

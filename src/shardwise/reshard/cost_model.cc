@@ -8,6 +8,25 @@
 
 namespace shardwise {
 
+double Fabric::Seconds(const Layout& from, const Layout& to, AxisSet axes,
+                       double bytes) const {
+  if (bytes <= 0 || axes.empty()) return 0;
+  const AxisSet sharing = (axes - to.split_axes()) | from.ReducedFor(to);
+  double wait = 0;
+  double group = 1;
+  double near = 1;
+  double shared = 1;
+  for (const int axis : axes) {
+    wait += latencies[axis];
+    group *= sizes[axis];
+    near *= in_node[axis];
+    if (sharing.contains(axis)) shared *= in_node[axis];
+  }
+  const double far = (group - near) / std::max(group - 1, 1.0) / shared;
+  return wait +
+         bytes * std::max(far / network_bandwidth, (1 - far) / link_bandwidth);
+}
+
 absl::Status CostModel::CheckFor(const Mesh& mesh) const {
   const size_t axes = mesh.num_axes();
   if (latency.size() != axes || bandwidth.size() != axes) {

@@ -2,17 +2,40 @@
 #ifndef SHARDWISE_RESHARD_COST_MODEL_H_
 #define SHARDWISE_RESHARD_COST_MODEL_H_
 
+#include <array>
+#include <optional>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "shardwise/layout/layout.h"
 #include "shardwise/layout/mesh.h"
 
 namespace shardwise {
+
+// Cards in nodes, as a mesh meets them.
+struct Fabric {
+  // A step takes a latency for each doubling of its group, and its bytes over
+  // whichever kind of link is done last. Cards of a node that want the same
+  // elements, or add to them, split the network's part among them.
+  double Seconds(const Layout& from, const Layout& to, AxisSet axes,
+                 double bytes) const;
+
+  bool operator==(const Fabric&) const = default;
+
+  // By mesh axis.
+  std::array<int, kMaxMeshAxes> sizes{};
+  std::array<int, kMaxMeshAxes> in_node{};  // How many of those share a node.
+  std::array<double, kMaxMeshAxes> latencies{};
+  double link_bandwidth = 1;
+  double network_bandwidth = 1;
+};
 
 // One entry for each mesh axis.
 struct CostModel {
   std::vector<double> latency;    // Seconds.
   std::vector<double> bandwidth;  // Bytes a second.
+  // For the planner alone. Routes are then priced by it.
+  std::optional<Fabric> fabric;
 
   absl::Status CheckFor(const Mesh& mesh) const;
 

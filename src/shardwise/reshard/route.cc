@@ -29,7 +29,9 @@ double Router::StepPrice(const Layout& from, const Layout& to) const {
       static_cast<double>(BusiestReceipt(shape_, mesh_, from, to, all_reduce)) *
       element_size_;
   if (cost_ == nullptr) return bytes;
-  return cost_->Seconds(SpannedAxes(shape_, mesh_, from, to), bytes);
+  const AxisSet axes = SpannedAxes(shape_, mesh_, from, to);
+  return cost_->fabric ? cost_->fabric->Seconds(from, to, axes, bytes)
+                       : cost_->Seconds(axes, bytes);
 }
 
 void Router::Extend(Route& route, const Layout& from, const Layout& to) const {

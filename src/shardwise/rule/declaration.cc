@@ -51,7 +51,8 @@ std::vector<bool> LiveTensors(const Declaration& declaration,
                               const std::vector<bool>& wanted) {
   std::vector<bool> live(declaration.tensors.size());
   for (size_t i = 0; i < declaration.outputs.size(); ++i) {
-    if (wanted[i]) live[declaration.outputs[i]] = true;
+    if (wanted[i] && declaration.outputs[i] != kAbsent)
+      live[declaration.outputs[i]] = true;
   }
   for (size_t s = declaration.stages.size(); s-- > 0;) {
     const Stage& stage = declaration.stages[s];

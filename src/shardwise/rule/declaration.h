@@ -113,6 +113,8 @@ struct Stage {
   // its terms, not just sums and averages. If `reduce` is not a sum, that
   // reduction alone passes.
   bool moves = false;
+  // A framework gives its result as a view of its input, at no cost.
+  bool is_view = false;
   // The inputs with which each element of the output only rises, or only falls.
   // A partial maximum or minimum passes through one of them at a time.
   TensorIds rising;

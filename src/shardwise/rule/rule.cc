@@ -79,6 +79,11 @@ StageBuilder& StageBuilder::Moves() {
   return *this;
 }
 
+StageBuilder& StageBuilder::Views() {
+  stage().is_view = true;
+  return Moves().Flops(0);
+}
+
 StageBuilder& StageBuilder::RisesWith(Tensor input) {
   if (input) stage().rising.push_back(input.id);
   return *this;

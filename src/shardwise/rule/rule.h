@@ -70,6 +70,8 @@ class StageBuilder {
   StageBuilder& ReducedBy(Reduce reduce);
   // See Stage::moves.
   StageBuilder& Moves();
+  // It moves, has no FLOPs, and see Stage::is_view.
+  StageBuilder& Views();
   // See Stage::rising. It must hold for the identities of max and min too.
   StageBuilder& RisesWith(Tensor input);
   StageBuilder& FallsWith(Tensor input);

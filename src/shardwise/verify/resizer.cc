@@ -279,7 +279,8 @@ class Resizer {
   void TieSections() {
     for (int slot = 0; slot < std::ssize(program_.slots); ++slot) SpecOf(slot);
     for (int site = 0; site < std::ssize(calls_); ++site) {
-      const auto& [space, strategy, name, inputs] = program_.sites[site];
+      const auto& [space, strategy, name, inputs, is_recomputed] =
+          program_.sites[site];
       StrategyNow(site);
       for (int id = 0; id < std::ssize(calls_[site].slots); ++id) {
         Now(calls_[site].first_dims[id], space->Made(strategy, id));
@@ -443,7 +444,8 @@ class Resizer {
   void SetWindows(Program& resized) const {
     for (const Step& step : program_.steps) {
       if (step.kind != StepKind::kKernel) continue;
-      const auto& [space, strategy, name, inputs] = resized.sites[step.site];
+      const auto& [space, strategy, name, inputs, is_recomputed] =
+          resized.sites[step.site];
       const Stage& stage = *space->Running(strategy, step.stage);
       const auto set = [&](int slot, const Layout& layout) {
         TensorSpec& spec = resized.slots[slot].spec;

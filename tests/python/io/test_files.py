@@ -105,7 +105,9 @@ def test_version_1_pickles_open_with_their_content():
     assert cost == sw.CostModel([0], [1e9])
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "graph", "graph_plan"])
+@pytest.mark.parametrize(
+    "kind", [*KINDS, "graph", "graph_plan", "cluster", "estimate", "cluster_plan"]
+)
 def test_version_2_files_open(kind, schema):
     path = FIXTURES.parent / f"v2/{kind}.json"
     assert sw.load(path) == sw.load(path.with_suffix(".pb"))

@@ -40,7 +40,7 @@ def parameters(node):
         for arg, default in zip(args.kwonlyargs, args.kw_defaults, strict=True)
     ]
     star = [f"*{args.vararg.arg}"] if args.vararg else ["*"] * bool(keywords)
-    return plain + star + keywords
+    return plain + star + keywords + ([f"**{args.kwarg.arg}"] if args.kwarg else [])
 
 
 def built_parameters(function):
@@ -81,7 +81,7 @@ def signature(function):
 
 
 def public_api():
-    constructed = {"CostModel", "Device", "DistAttr", "Graph", "Mesh", "TensorSpec"}
+    constructed = {"Cluster", "CostModel", "Device", "DistAttr", "Graph", "Mesh", "TensorSpec"}
     for name in sorted(public(sw.__all__)):
         value = getattr(sw, name)
         if not inspect.isclass(value):

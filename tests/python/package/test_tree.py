@@ -12,7 +12,9 @@ FOLDERS = [
     "rule",
     "reshard",
     "infer",
+    "solve",
     "graph",
+    "planner",
     "io",
     "exec",
     "comm",
@@ -21,6 +23,7 @@ FOLDERS = [
 ]
 # Kernels, their primitives and references belong to their ops. The rest is the engine.
 NOT_ENGINE = [SOURCES / "devices", SOURCES / "verify/references", SOURCES / "rule/expr.cc"]
+NOT_ENGINE += [SOURCES / "exec/calibrate.cc"]  # It runs ops as any user does.
 
 
 def code_in(folder):

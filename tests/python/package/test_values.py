@@ -88,6 +88,11 @@ mesh = sw.Mesh([2] * 8)
 specs = [sw.TensorSpec(shape, mesh, partial=range(8)) for shape in [[6] * 12, [6], [6], [6] * 12]]
 cost = sw.CostModel([0] * 8, [1e9 + axis for axis in range(8)])
 thrice = lambda *shape: [sw.TensorSpec(shape, sw.Mesh([1]))] * 3
+graph = sw.Graph()
+x = graph.input("x", [64] * 4)
+for i in range(400):
+    x = graph.call("matmul", [x, graph.weight(f"w{{i}}", [x.shape[-1], 64 + i])])
+graph.output(x)
 threading.Thread(target=interrupt).start()
 {call}
 """
@@ -99,6 +104,7 @@ threading.Thread(target=interrupt).start()
     [
         ("sw.verify('matmul', mesh=[[2, 2, 2, 2]] * 200)", 0.1),
         ("sw.infer_forward('rms_norm', specs, cost=cost)", 0.1),
+        ("sw.autoshard(graph, sw.Cluster('h100', nodes=720, memory=1e6))", 0.3),
         ("sw.verify(sw.infer_forward('attention', thrice(1, 2**18, 1, 8)))", 1),
         ("sw.verify(sw.infer_forward('einsum', thrice(4096, 4096), {'equation': 'ab,bc,cd'}))", 3),
     ],

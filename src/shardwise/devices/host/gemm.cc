@@ -8,10 +8,10 @@
 
 #include "shardwise/base/arithmetic.h"
 #include "shardwise/base/fork.h"
+#include "shardwise/base/parallel.h"
 #include "shardwise/base/status.h"
 #include "shardwise/devices/host/loop.h"
 #include "shardwise/devices/host/tuned.h"
-#include "shardwise/exec/parallel.h"
 
 namespace shardwise::host {
 namespace {

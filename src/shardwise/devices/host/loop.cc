@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "shardwise/base/arithmetic.h"
+#include "shardwise/base/parallel.h"
 #include "shardwise/devices/host/interpreter.h"
 #include "shardwise/exec/element.h"
-#include "shardwise/exec/parallel.h"
 #include "shardwise/layout/reduction.h"
 
 namespace shardwise::host {

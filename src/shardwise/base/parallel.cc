@@ -1,4 +1,4 @@
-#include "shardwise/exec/parallel.h"
+#include "shardwise/base/parallel.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -136,7 +136,7 @@ class Pool {
 std::atomic<Pool*> shared_pool = nullptr;
 
 // A forked child has none of the workers, so it starts a pool of its own.
-[[maybe_unused]] const int kForkHandler =
+[[maybe_unused]] const int kPoolForkHandler =
     pthread_atfork(nullptr, nullptr, [] { shared_pool = nullptr; });
 
 Pool& SharedPool() {

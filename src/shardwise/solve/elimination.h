@@ -2,8 +2,8 @@
 // variable at a time. It is exact while no table outgrows a limit. Past that it
 // eliminates from parts of a bucket separately, which only estimates. The limit
 // falls until all the tables together fit a budget.
-#ifndef SHARDWISE_GRAPH_ELIMINATION_H_
-#define SHARDWISE_GRAPH_ELIMINATION_H_
+#ifndef SHARDWISE_SOLVE_ELIMINATION_H_
+#define SHARDWISE_SOLVE_ELIMINATION_H_
 
 #include <cstdint>
 #include <deque>
@@ -24,8 +24,9 @@ using CostTable = std::vector<double>;
 class Eliminator {
  public:
   // Picks the order, for tables over `scopes` and for variables with about
-  // `sizes` values.
-  Eliminator(const std::vector<int>& sizes, std::vector<Scope> scopes);
+  // `sizes` values. No table gets more than `max_entries`.
+  Eliminator(const std::vector<int>& sizes, std::vector<Scope> scopes,
+             double max_entries = 1 << 19);
 
   // The best value of each variable, the lowest on a tie. `tables` go with the
   // scopes. Where buckets hold the same tables in the same way, as the layers
@@ -63,4 +64,4 @@ class Eliminator {
 
 }  // namespace shardwise
 
-#endif  // SHARDWISE_GRAPH_ELIMINATION_H_
+#endif  // SHARDWISE_SOLVE_ELIMINATION_H_

@@ -1,4 +1,4 @@
-#include "shardwise/graph/elimination.h"
+#include "shardwise/solve/elimination.h"
 
 #include <algorithm>
 #include <array>
@@ -13,7 +13,6 @@
 namespace shardwise {
 namespace {
 
-constexpr double kMaxBucketEntries = 1 << 19;
 constexpr size_t kMaxBucketVariables = 24;
 // The budget for what is held at once. It grows a little with the graph, so
 // that a large one is not estimated for its size alone.
@@ -23,6 +22,7 @@ constexpr double kMaxBytesPerTable = 256;
 constexpr double kMaxTurnover = 8;
 // A variable in more tables than this waits, without its bucket being sized.
 constexpr size_t kManyTables = 16;
+constexpr double kWaitForATable = 1 << 15;
 
 void Merge(Scope& scope, const Scope& more) {
   for (int variable : more) {
@@ -90,9 +90,10 @@ std::vector<Lanes> InLanes(const CostTable& table, int64_t stride, int values,
 
 }  // namespace
 
-Eliminator::Eliminator(const std::vector<int>& sizes, std::vector<Scope> scopes)
+Eliminator::Eliminator(const std::vector<int>& sizes, std::vector<Scope> scopes,
+                       double max_entries)
     : num_given_(scopes.size()),
-      max_entries_(kMaxBucketEntries),
+      max_entries_(max_entries),
       scopes_(std::move(scopes)) {
   MakeBuckets(sizes);
 }
@@ -125,8 +126,7 @@ void Eliminator::MakeBuckets(const std::vector<int>& sizes) {
   for (int table = 0; table < std::ssize(scopes_); ++table) enter(table);
   const auto weigh = [&](int variable) {
     if (num_tables[variable] > kManyTables) {
-      return kMaxBucketEntries / kManyTables *
-             static_cast<double>(num_tables[variable]);
+      return kWaitForATable * static_cast<double>(num_tables[variable]);
     }
     Scope scope;
     for (int table : tables_left(variable)) Merge(scope, scopes_[table]);

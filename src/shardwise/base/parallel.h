@@ -1,6 +1,6 @@
 // Spreads large loops over the host's cores, and leaves small ones alone.
-#ifndef SHARDWISE_EXEC_PARALLEL_H_
-#define SHARDWISE_EXEC_PARALLEL_H_
+#ifndef SHARDWISE_BASE_PARALLEL_H_
+#define SHARDWISE_BASE_PARALLEL_H_
 
 #include <cstdint>
 
@@ -33,4 +33,4 @@ void ParallelFor(int64_t count, int64_t work_each, const Body& body) {
 
 }  // namespace shardwise
 
-#endif  // SHARDWISE_EXEC_PARALLEL_H_
+#endif  // SHARDWISE_BASE_PARALLEL_H_

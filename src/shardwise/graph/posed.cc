@@ -1,0 +1,163 @@
+#include "shardwise/graph/posed.h"
+
+#include "absl/algorithm/container.h"
+#include "shardwise/base/interrupt.h"
+#include "shardwise/base/parallel.h"
+#include "shardwise/base/status.h"
+
+namespace shardwise {
+namespace {
+
+// Of one shape and dtype. A table has the square of it.
+constexpr size_t kMostLayouts = 2048;
+constexpr int64_t kRowsAtOnce = 64;
+constexpr int64_t kWorkOfAPrice = 512;  // As ParallelFor counts it.
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Posed>> Posed::Create(
+    const Flow& flow, const Network& network, Catalog& catalog,
+    std::vector<const Ids*> choices, Price price, double penalty) {
+  std::unique_ptr<Posed> posed(new Posed(flow, network, catalog));
+  for (size_t v = 0; v < choices.size(); ++v)
+    posed->AddVariable(choices[v], network.variables[v].states);
+  std::vector<Problem::Link>& links = posed->problem_.links;
+  for (const Network::Link& link : network.links) {
+    links.push_back(
+        {{posed->EndOf(link.from, link.type), posed->EndOf(link.to, link.type)},
+         nullptr,
+         link.when,
+         link.needs});
+  }
+  for (size_t type = 0; type < flow.types.size(); ++type) {
+    const size_t count = posed->layouts_[type].size();
+    if (count <= kMostLayouts) continue;
+    return TooLarge("a tensor of shape ", ShapeText(flow.types[type].shape()),
+                    " has ", count, " layouts on mesh ", flow.mesh.ToString(),
+                    ", past the limit of ", kMostLayouts,
+                    "; give a mesh with fewer axes");
+  }
+  absl::flat_hash_map<std::pair<int, int>, const Problem::Table*> tables;
+  for (size_t l = 0; l < links.size(); ++l) {
+    const Network::Link& link = network.links[l];
+    if (!tables.contains({link.type, 0})) {
+      SW_ASSIGN_OR_RETURN((tables[{link.type, 0}]),
+                          posed->AddTable(link.type, price));
+    }
+    const Problem::Table* plain = tables[{link.type, 0}];
+    const Problem::Table*& table = tables[{link.type, network.RulesOf(link)}];
+    if (table == nullptr) table = posed->WithBreaches(*plain, link, penalty);
+    links[l].table = table;
+  }
+  return posed;
+}
+
+void Posed::AddVariable(const Ids* ids, States states) {
+  Problem::Domain& domain = domains_[ids];
+  domain.size = static_cast<int>(ids->size());
+  Problem::Variable& variable = problem_.variables.emplace_back();
+  variable.domain = &domain;
+  variable.states.clear();
+  for (int state = 0; state < kNumStates; ++state) {
+    if (HasState(states, state)) variable.states.push_back(state);
+  }
+  choices_.push_back(ids);
+}
+
+Problem::End Posed::EndOf(const Network::End& end, int type) {
+  Problem::End found{end.variable, std::max(end.tensor, 0)};
+  if (end.fixed != kAbsent) {
+    Ids& ids = fixed_[{end.fixed, type}];
+    if (ids.empty()) ids = {catalog_.Number(network_.fixed_layouts[end.fixed])};
+    found.variable = static_cast<int>(choices_.size());
+    AddVariable(&ids, Only(kOnce));
+  }
+  auto& ports = domains_[choices_[found.variable]].ports;
+  if (found.port >= std::ssize(ports)) ports.resize(found.port + 1);
+  if (!ports[found.port].empty()) return found;
+  for (const int id : choices(found.variable)) {
+    const int layout =
+        end.tensor == kAbsent ? id : catalog_.LayoutOf(id, end.tensor);
+    const auto [place, added] =
+        places_.try_emplace({type, layout}, layouts_[type].size());
+    if (added) layouts_[type].push_back(layout);
+    ports[found.port].push_back(place->second);
+  }
+  return found;
+}
+
+absl::StatusOr<const Problem::Table*> Posed::AddTable(int type, Price price) {
+  const TensorSpec& spec = flow_.types[type];
+  const Ids& ids = layouts_[type];
+  std::vector<Layout> layouts;
+  for (const int id : ids) layouts.push_back(catalog_.layout(id));
+  const int64_t size = std::ssize(ids);
+  std::vector<double> prices(size * size);
+  for (int64_t first = 0; first < size; first += kRowsAtOnce) {
+    SW_RETURN_IF_ERROR(CheckInterrupt());
+    const auto fill = [&](int64_t begin, int64_t end) {
+      for (int64_t from = first + begin; from < first + end; ++from) {
+        for (int64_t to = 0; to < size; ++to) {
+          if (to != from)
+            prices[from * size + to] = price(spec, layouts[from], layouts[to]);
+        }
+      }
+    };
+    ParallelFor(std::min(kRowsAtOnce, size - first), size * kWorkOfAPrice,
+                fill);
+  }
+  std::vector<double> bytes;
+  for (const Layout& layout : layouts)
+    bytes.push_back(
+        static_cast<double>(spec.WithLayout(layout).LargestShardBytes()));
+  return &tables_.emplace_back(std::move(prices), std::move(bytes));
+}
+
+const Problem::Table* Posed::WithBreaches(const Problem::Table& table,
+                                          const Network::Link& link,
+                                          double penalty) {
+  std::vector<double> prices = table.prices;
+  auto price = prices.begin();
+  for (const int from : layouts_[link.type]) {
+    for (const int to : layouts_[link.type]) {
+      const int count = network_.Breaches(flow_, link, catalog_.layout(from),
+                                          catalog_.layout(to));
+      *price++ += count > 0 ? count * penalty : 0;
+    }
+  }
+  return &tables_.emplace_back(std::move(prices), table.bytes);
+}
+
+const std::vector<double>* Posed::Amounts(
+    int variable, Key key, absl::FunctionRef<double(int id)> amount) {
+  std::vector<double>& amounts = amounts_[{choices_[variable], key}];
+  if (amounts.empty()) {
+    for (const int id : choices(variable)) amounts.push_back(amount(id));
+  }
+  return &amounts;
+}
+
+Posed::Ids Posed::IdsOf(const Assignment& values) const {
+  Ids ids;
+  for (int v = 0; v < std::ssize(network_.variables); ++v)
+    ids.push_back(choices(v)[problem_.variables[v].ChoiceOf(values[v])]);
+  return ids;
+}
+
+Assignment Posed::ValuesOf(const Ids& ids) const {
+  Assignment values(problem_.variables.size());
+  for (int v = 0; v < std::ssize(ids); ++v) {
+    values[v] =
+        static_cast<int>(absl::c_find(choices(v), ids[v]) - choices(v).begin());
+  }
+  return values;
+}
+
+Solution Posed::SolutionOf(const Assignment& values) const {
+  Solution solution = catalog_.SolutionOf(IdsOf(values));
+  for (size_t v = 0; v < solution.values.size(); ++v)
+    solution.states.push_back(problem_.variables[v].StateOf(values[v]));
+  return solution;
+}
+
+}  // namespace shardwise
