@@ -125,7 +125,9 @@ def traffic() -> None:
     title = (
         f"A device's figures for 2 layers of Llama-3 8B, {BATCH} x {SEQ} tokens, float32, on 2x4"
     )
-    table(f"{title}: Shardwise / JAX", "scheme", "held to it", "MB moved", "TFLOPs", "GB of memory")
+    table(
+        f"{title}: Shardwise / JAX", "scheme", "held to it", "MB moved", "TFLOPs", "GB with AdamW"
+    )
     for name, whole in SCHEMES.items():
         for held, scheme in (("throughout", whole), ("at the inputs", only_inputs(whole))):
             config, graph = model(2, scheme)
@@ -135,10 +137,11 @@ def traffic() -> None:
             memory = (
                 sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
             )
+            state = sw.estimate(plan, sw.Cluster("h100")).memory["optimizer"]
             pairs = [
                 (plan.comm_bytes / 1e6, compiled_bytes(compiled.as_text()) / 1e6),
                 (plan.flops / 1e12, compiled.cost_analysis()["flops"] / 1e12),
-                (plan.memory_bytes / 1e9, memory / 1e9),
+                ((plan.memory_bytes + state) / 1e9, (memory + state) / 1e9),
             ]
             row(name, held, *(f"{figure(a)} / {figure(b)} = {a / b:.2f}" for a, b in pairs))
 

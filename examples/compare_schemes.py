@@ -39,6 +39,7 @@ def schemes(graph: sw.Graph) -> dict[str, dict[str, object]]:
 
 
 def row(plan: sw.Plan) -> str:
+    memory = sw.estimate(plan, sw.Cluster("h100", cards=plan.mesh.size)).memory_bytes
     moves = [step for step in plan.steps if step.comm_bytes]
     by_axes: Counter[tuple[int, ...]] = Counter()
     for step in moves:
@@ -46,7 +47,7 @@ def row(plan: sw.Plan) -> str:
     traffic = [plan.comm_bytes, by_axes[(0,)], by_axes[(1,)], by_axes[0, 1]]
     return (
         "".join(f"{size / GB:13.2f}" for size in traffic)
-        + f"{len(moves):13}{plan.memory_bytes / GB:13.1f}{plan.flops / 1e12:13.1f}"
+        + f"{len(moves):13}{memory / GB:13.1f}{plan.flops / 1e12:13.1f}"
     )
 
 
@@ -67,7 +68,7 @@ def report(args: argparse.Namespace) -> None:
             print(f"  {name:16}does not apply: {error}")
     print(
         "\nThe planner's choice keeps the weights as tensor parallelism does, and may move them."
-        "\nMemory counts weights, gradients and activations, and no optimiser state."
+        "\nMemory counts weights, gradients, AdamW's state and activations."
     )
 
 

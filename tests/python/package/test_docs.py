@@ -61,5 +61,5 @@ def test_the_main_example_explains_and_checks_every_op(dtype):
 def test_the_benchmarks_run():
     # It judges no figure.
     sections = python("benchmarks/run.py", "--quick").split("\n## ")[1:]
-    assert len(sections) == 12
+    assert len(sections) == 14
     assert all(re.search(r"\d", section.splitlines()[-1]) for section in sections)
