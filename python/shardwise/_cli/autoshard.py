@@ -34,11 +34,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.regather:
         raise ValueError("autoshard chooses which weights to gather anew; leave --regather out")
+    optimizer = clusters.optimizer_of(args)
+    if args.recompute and optimizer == "none":
+        raise ValueError("--recompute is for a backward pass, and this plan has none")
     cluster = clusters.cluster_of(args)
     graph = clusters.subject_of(args, needs_mesh=False)
     if not isinstance(graph, Graph):
         raise ValueError(f"{args.subject} is a plan already; give its model or graph")
-    optimizer = "none" if args.forward else args.optimizer or "adamw"
     plan = autoshard(
         graph, cluster, optimizer=optimizer, recompute=args.recompute or not args.no_recompute
     )

@@ -12,6 +12,7 @@ import sys
 from .. import _comm, _core, _setup, save
 from .._documents import to_document
 from .._files import check_outputs
+from .clusters import refuse_page
 from .console import OK, write
 from .job import DEVICE_OPTIONS, add_options, open_device, read_job, speaks
 
@@ -32,6 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    refuse_page(args.file)
     job = read_job(args)
     check_outputs([args.file], [args.config] if args.config else [])
     device = open_device(job.get("device", "host"), job)
@@ -48,7 +50,11 @@ def run(args: argparse.Namespace) -> int:
     if memory is None:
         memory = _setup.card_memory(device.name, device._own_card, max(cards, 1))
     if speaks(device):
-        print(f"timing {nodes * cards} ranks on {device.name}", file=sys.stderr, flush=True)
+        print(
+            f"timing {nodes * cards} ranks on {device.name}, for about a minute",
+            file=sys.stderr,
+            flush=True,
+        )
     cluster = _core.calibrate(device, nodes, cards, memory, args.seconds)
     if speaks(device):
         write(to_document(cluster).serialize(_core.Format.json))

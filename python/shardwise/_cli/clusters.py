@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from .. import Cluster, Graph, Plan, _core, load
-from .._documents import content, from_document, to_document
+from .._documents import content, from_document, is_page, to_document
 from .._files import check_outputs
 from . import models, questions
 
@@ -27,6 +27,17 @@ def add_arguments(parser: argparse.ArgumentParser, subject: str) -> None:
     for name in _core.CLUSTER_FIGURES:
         group.add_argument(f"--{name.replace('_', '-')}", type=float, metavar="X")
     models.add_arguments(parser)
+
+
+def optimizer_of(args: argparse.Namespace) -> str:
+    if args.forward and args.optimizer not in (None, "none"):
+        raise ValueError("--forward plans no training, so leave --optimizer out")
+    return "none" if args.forward else args.optimizer or "adamw"
+
+
+def refuse_page(path: str | None) -> None:
+    if path and is_page(path):
+        raise ValueError(f"only autoshard writes a page; give {path} another name")
 
 
 def cluster_of(args: argparse.Namespace, default: Cluster | None = None) -> Cluster:

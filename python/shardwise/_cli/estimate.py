@@ -22,8 +22,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    clusters.refuse_page(args.output)
     subject = clusters.subject_of(args, needs_mesh=True)
-    plan = subject if isinstance(subject, Plan) else propagate(subject)
+    optimizer = clusters.optimizer_of(args)
+    plan = (
+        subject if isinstance(subject, Plan) else propagate(subject, backward=optimizer != "none")
+    )
     own = content(to_document(plan))["optimizer"] if plan.cluster else "adamw"
     cluster = clusters.cluster_of(args, plan.cluster)
     found = estimate(plan, cluster, optimizer=args.optimizer or own)

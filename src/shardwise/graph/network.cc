@@ -259,7 +259,8 @@ int Network::RulesOf(const Link& link) const {
   const bool has_options =
       is_strict || !(stationary_weights | stationary_activations).empty();
   return (link.keeps_terms ? 1 : 0) +
-         (has_options ? 2 + (link.asked ? 4 : 0) + (link.is_weight ? 8 : 0)
+         (has_options ? 2 + (link.asked ? 4 : 0) + (link.is_weight ? 8 : 0) +
+                            (link.may_stir ? 16 : 0)
                       : 0);
 }
 
@@ -277,7 +278,7 @@ int Network::Breaches(const Flow& flow, const Link& link, const Layout& from,
   bool stirs = false;
   const AxisSet axes =
       link.is_weight ? stationary_weights : stationary_activations;
-  if (!axes.empty() && (!link.asked || link.is_weight)) {
+  if (!axes.empty() && !link.may_stir && (!link.asked || link.is_weight)) {
     const AxisSet split =
         link.asked ? to.split_axes() & from.used_axes() : from.split_axes();
     for (const int axis : axes & split & flow.mesh.wide_axes())

@@ -54,6 +54,7 @@ struct Network {
     bool asked = false;        // It leads to an annotation.
     bool keeps_terms = false;  // As in FlowTensor.
     bool is_weight = false;    // Or a buffer, or a form of those alone.
+    bool may_stir = false;     // `stationary` does not bind it.
     // It is taken once more in these states of `to`, with `from` in those.
     States when = 0;
     States needs = kAnyState;

@@ -8,8 +8,6 @@
 namespace shardwise {
 namespace {
 
-// Of one shape and dtype. A table has the square of it.
-constexpr size_t kMostLayouts = 2048;
 constexpr int64_t kRowsAtOnce = 64;
 constexpr int64_t kWorkOfAPrice = 512;  // As ParallelFor counts it.
 
@@ -17,7 +15,8 @@ constexpr int64_t kWorkOfAPrice = 512;  // As ParallelFor counts it.
 
 absl::StatusOr<std::unique_ptr<Posed>> Posed::Create(
     const Flow& flow, const Network& network, Catalog& catalog,
-    std::vector<const Ids*> choices, Price price, double penalty) {
+    std::vector<const Ids*> choices, Price price, double penalty,
+    size_t most_layouts) {
   std::unique_ptr<Posed> posed(new Posed(flow, network, catalog));
   for (size_t v = 0; v < choices.size(); ++v)
     posed->AddVariable(choices[v], network.variables[v].states);
@@ -31,10 +30,10 @@ absl::StatusOr<std::unique_ptr<Posed>> Posed::Create(
   }
   for (size_t type = 0; type < flow.types.size(); ++type) {
     const size_t count = posed->layouts_[type].size();
-    if (count <= kMostLayouts) continue;
+    if (count <= most_layouts) continue;
     return TooLarge("a tensor of shape ", ShapeText(flow.types[type].shape()),
                     " has ", count, " layouts on mesh ", flow.mesh.ToString(),
-                    ", past the limit of ", kMostLayouts,
+                    ", past the limit of ", most_layouts,
                     "; give a mesh with fewer axes");
   }
   absl::flat_hash_map<std::pair<int, int>, const Problem::Table*> tables;
@@ -107,6 +106,7 @@ absl::StatusOr<const Problem::Table*> Posed::AddTable(int type, Price price) {
                 fill);
   }
   std::vector<double> bytes;
+  bytes.reserve(layouts.size());
   for (const Layout& layout : layouts)
     bytes.push_back(
         static_cast<double>(spec.WithLayout(layout).LargestShardBytes()));

@@ -22,9 +22,11 @@ class Posed {
 
   // `choices` goes by variable. Like variables share one list, which outlives
   // this. A link's table has `penalty` more for each of Network::Breaches.
+  // It refuses a shape and dtype with more than `most_layouts`.
   static absl::StatusOr<std::unique_ptr<Posed>> Create(
       const Flow& flow, const Network& network, Catalog& catalog,
-      std::vector<const Ids*> choices, Price price, double penalty);
+      std::vector<const Ids*> choices, Price price, double penalty,
+      size_t most_layouts);
 
   Problem& problem() { return problem_; }
   const Ids& choices(int variable) const { return *choices_[variable]; }

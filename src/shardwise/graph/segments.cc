@@ -3,18 +3,20 @@
 #include <fnmatch.h>
 
 #include "absl/algorithm/container.h"
+#include "absl/strings/ascii.h"
 #include "shardwise/base/status.h"
 
 namespace shardwise {
 namespace {
 
-// "model.layers.3" of "model.layers.3.mlp.up", or nothing.
-absl::string_view LayerOf(absl::string_view name) {
-  const size_t end =
-      name.find_first_not_of("0123456789", name.find_first_of("0123456789"));
-  return end != absl::string_view::npos && name[end] == '.'
-             ? name.substr(0, end)
-             : "";
+// "gpt2" and "gpt2.h.3" of "gpt2.h.3.mlp.up".
+std::vector<absl::string_view> NumberedModules(absl::string_view name) {
+  std::vector<absl::string_view> modules;
+  for (size_t end = 1; end < name.size(); ++end) {
+    if (name[end] == '.' && absl::ascii_isdigit(name[end - 1]))
+      modules.push_back(name.substr(0, end));
+  }
+  return modules;
 }
 
 // The outermost module of `name`, or the name itself, that `glob` matches.
@@ -49,20 +51,32 @@ std::vector<double> BytesAcross(const Flow& flow, size_t count) {
   return changes;
 }
 
-// Layers that are numbered and hold products are segments. The rest is cut
+// Layers are the innermost modules that hold products and have numbered
+// siblings, and each is a segment. The rest is cut
 // where less passes than after the products before and after.
 std::vector<int> ByLayers(const Flow& flow, size_t count) {
   const auto is_heavy = [&](size_t n) {
     const int call = flow.nodes[n].call;
     return call != kAbsent && IsHeavy(flow.calls[call].space->declaration());
   };
-  absl::flat_hash_map<absl::string_view, int> products;
-  for (size_t n = 0; n < count; ++n)
-    products[LayerOf(flow.nodes[n].name)] += is_heavy(n) ? 1 : 0;
-  const auto layer = [&](size_t n) {
-    const absl::string_view name = LayerOf(flow.nodes[n].name);
-    return products[name] > 1 ? name : "";
+  const auto stem = [](absl::string_view module) {
+    return module.substr(0, module.find_last_not_of("0123456789") + 1);
   };
+  absl::flat_hash_map<absl::string_view, int> products;
+  absl::flat_hash_map<absl::string_view, int> siblings;
+  for (size_t n = 0; n < count; ++n) {
+    for (const absl::string_view module : NumberedModules(flow.nodes[n].name)) {
+      if (is_heavy(n) && ++products[module] == 2) ++siblings[stem(module)];
+    }
+  }
+  std::vector<absl::string_view> layers(count);
+  for (size_t n = 0; n < count; ++n) {
+    for (const absl::string_view module : NumberedModules(flow.nodes[n].name)) {
+      if (products[module] > 1 && siblings[stem(module)] > 1)
+        layers[n] = module;
+    }
+  }
+  const auto layer = [&](size_t n) { return layers[n]; };
   const std::vector<double> across = BytesAcross(flow, count);
   std::vector<size_t> narrows;
   for (size_t n = 0; n + 1 < count; ++n) {

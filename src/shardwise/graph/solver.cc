@@ -28,6 +28,7 @@ constexpr int kPriceBits = 28;
 
 constexpr int kMaxRounds = 4;
 constexpr double kEffortOfAPair = 0.02;
+constexpr size_t kLayoutsOfAPair = 160;
 constexpr size_t kMaxKnownCosts = 1 << 20;
 
 // How much more work the busiest device may get than under the best split.
@@ -346,7 +347,7 @@ class Solver {
         [&](const TensorSpec& type, const Layout& from, const Layout& to) {
           return CostOf(type, from, to);
         },
-        breach_);
+        breach_, kLayoutsOfAPair);
     if (absl::IsResourceExhausted(made.status())) return false;
     SW_RETURN_IF_ERROR(made.status());
     Posed& posed = **made;

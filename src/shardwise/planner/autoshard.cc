@@ -77,7 +77,10 @@ absl::StatusOr<Attempt> BestOf(const std::vector<Graph>& graphs,
       absl::StatusOr<Attempt> attempt =
           is_desperate && graphs.size() == 1
               ? *std::exchange(best, std::nullopt)
-              : Try(graph, cluster, options, scheme, is_desperate ? 0 : effort,
+              : Try(graph, cluster, options, scheme,
+                    is_desperate                          ? 0
+                    : best && graph.mesh().num_axes() > 2 ? effort / 8
+                                                          : effort,
                     objective());
       if (best && absl::IsResourceExhausted(attempt.status())) continue;
       SW_RETURN_IF_ERROR(attempt.status());
@@ -90,7 +93,14 @@ absl::StatusOr<Attempt> BestOf(const std::vector<Graph>& graphs,
     }
     if (best->fits()) break;  // NOLINT(bugprone-unchecked-optional-access)
   }
-  return *std::move(best);  // NOLINT(bugprone-unchecked-optional-access)
+  // NOLINTBEGIN(bugprone-unchecked-optional-access)
+  if (best->fits() || !best->smallest.empty() || scheme.gives_way ||
+      graphs[0].options().stationary.empty())
+    return *std::move(best);
+  // NOLINTEND(bugprone-unchecked-optional-access)
+  Scheme lenient = scheme;
+  lenient.gives_way = true;
+  return BestOf(graphs, cluster, options, lenient, effort);
 }
 
 Plan PlanOf(const Attempt& attempt) {
@@ -142,7 +152,6 @@ absl::StatusOr<std::vector<Alternative>> Alternatives(
     const absl::StatusOr<Attempt> attempt =
         BestOf(graphs, cluster, options, first.scheme, kEffortOfAScheme);
     if (absl::IsCancelled(attempt.status())) return attempt.status();
-    // Some graphs do not allow it, such as one that mixes its samples.
     if (!attempt.ok() || (!attempt->fits() && attempt->smallest.empty()))
       continue;
     const Plan plan = PlanOf(*attempt);
@@ -158,6 +167,8 @@ absl::StatusOr<std::vector<Alternative>> Alternatives(
 absl::StatusOr<Plan> Autoshard(const Graph& graph, const Cluster& cluster,
                                const AutoshardOptions& options) {
   SW_RETURN_IF_ERROR(cluster.Check());
+  if (!graph.has_mesh() && !graph.options().stationary.empty())
+    return Invalid("stationary is for the axes of a mesh; give the graph one");
   std::vector<Graph> graphs;
   for (const Mesh& mesh :
        graph.has_mesh() ? std::vector{graph.mesh()} : MeshesFor(cluster)) {
@@ -171,8 +182,8 @@ absl::StatusOr<Plan> Autoshard(const Graph& graph, const Cluster& cluster,
     if (!attempt.smallest.empty())
       return TooLittleMemory(PlanOf(attempt), cluster, options.optimizer);
     return Invalid(
-        "no plan keeps to the graph's annotations and to its options strict, "
-        "stationary and strategies");
+        "no plan keeps to the graph's annotations and to its options strict "
+        "and strategies");
   }
   SW_RETURN_IF_ERROR(attempt.fastest->Prove());
   const Plan plan = PlanOf(attempt);

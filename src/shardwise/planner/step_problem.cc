@@ -19,7 +19,12 @@ constexpr double kHiddenWeight = 1e-4;
 // most this part of its time.
 constexpr double kAllNudges = 1e-4;
 
+// In ideal steps.
+constexpr double kPriceOfABreach = 0.25;
+
 constexpr int kMaxWideAxes = 3;
+// Of one shape and dtype. A table has the square of it.
+constexpr size_t kMostLayouts = 2048;
 
 // Plain, with the axes of each dim in the mesh's order.
 bool IsUsual(const Layout& layout) {
@@ -75,6 +80,7 @@ StepProblem::StepProblem(Flow flow, Network network, Cluster cluster,
             std::vector<double>(flow_.mesh.num_axes(), 1), fabric},
       catalog_(flow_, network_) {
   std::vector<double> unsplit;
+  unsplit.reserve(flow_.calls.size());
   for (const Flow::Call& call : flow_.calls)
     unsplit.push_back(ComputeSeconds(call, Unsplit(*call.space)));
   for (const FlowNode& node : flow_.nodes) {
@@ -151,6 +157,21 @@ absl::Status StepProblem::Pose(const Scheme& scheme) {
               !((scheme.split & flow_.mesh.wide_axes()) - split).empty());
     });
   }
+  if (scheme.gives_way) SW_RETURN_IF_ERROR(GiveWay(choices));
+  SW_RETURN_IF_ERROR(PoseSeconds(std::move(choices), kNever));
+  peaks_.emplace(flow_, network_, catalog_, *posed_, cost_, optimizer_);
+  const auto turn =
+      absl::c_find_if(network_.events, [&](const Network::Event& event) {
+        return event.node != kAbsent && flow_.nodes[event.node].is_backward;
+      });
+  SetDepths(turn == network_.events.end()
+                ? std::numeric_limits<int>::max()
+                : network_.node_variables[turn->node]);
+  return peaks_->Add({static_cast<int>(turn - network_.events.begin())});
+}
+
+absl::Status StepProblem::PoseSeconds(std::vector<const Posed::Ids*> choices,
+                                      double penalty) {
   const auto seconds = [&](const TensorSpec& type, const Layout& from,
                            const Layout& to) {
     return Router(type.shape(), type.dtype(), flow_.mesh, &cost_)
@@ -159,14 +180,45 @@ absl::Status StepProblem::Pose(const Scheme& scheme) {
   };
   SW_ASSIGN_OR_RETURN(
       posed_, Posed::Create(flow_, network_, catalog_, std::move(choices),
-                            seconds, kNever));
+                            seconds, penalty, kMostLayouts));
   AddSeconds();
-  peaks_.emplace(flow_, network_, catalog_, *posed_, cost_, optimizer_);
-  const auto turn =
-      absl::c_find_if(network_.events, [&](const Network::Event& event) {
-        return event.node != kAbsent && flow_.nodes[event.node].is_backward;
-      });
-  return peaks_->Add({static_cast<int>(turn - network_.events.begin())});
+  return absl::OkStatus();
+}
+
+// Frees the links that a plan breaches if each breach has a price.
+absl::Status StepProblem::GiveWay(
+    const std::vector<const Posed::Ids*>& choices) {
+  SW_RETURN_IF_ERROR(PoseSeconds(choices, kPriceOfABreach * ideal_seconds_));
+  Minimiser minimiser(problem(), {Terms(kNumTimes, 1)}, /*effort=*/0);
+  SW_RETURN_IF_ERROR(minimiser.Explore());
+  if (minimiser.best().empty()) return absl::OkStatus();
+  const Posed::Ids ids = posed_->IdsOf(minimiser.best());
+  const auto layout = [&](const Network::End& end) {
+    const int id = ids[end.variable];
+    return catalog_.layout(
+        end.tensor == kAbsent ? id : catalog_.LayoutOf(id, end.tensor));
+  };
+  for (Network::Link& link : network_.links)
+    link.may_stir =
+        network_.Breaches(flow_, link, layout(link.from), layout(link.to)) > 0;
+  return absl::OkStatus();
+}
+
+// Variables from `turn` on are the backward pass's, and go with the last
+// forward one that they are linked to.
+void StepProblem::SetDepths(int turn) {
+  Problem& problem = posed_->problem();
+  for (const Problem::Link& link : problem.links) {
+    const auto [early, late] =
+        std::minmax(link.ends[0].variable, link.ends[1].variable);
+    int& depth = problem.variables[late].depth;
+    if (early < turn) depth = std::max(depth, early);
+  }
+  for (int v = 1; v < std::ssize(problem.variables); ++v) {
+    int& depth = problem.variables[v].depth;
+    if (v < turn) depth = v;
+    if (depth == 0) depth = problem.variables[v - 1].depth;
+  }
 }
 
 void StepProblem::AddSeconds() {
@@ -256,7 +308,8 @@ absl::StatusOr<double> StepProblem::PeakOf(const Assignment& values) {
   const std::vector<int>& events = source->notes().events;
   const size_t step = peak - footprints.begin();
   Moment moment{events[step]};
-  for (size_t s = step + 1; s-- > 0 && events[s] == moment.event;) {
+  for (size_t s = step + 1; s-- > 0;) {
+    if (events[s] != moment.event) break;
     if (steps[s].kind != StepKind::kKernel) continue;
     moment.part = 2 * steps[s].stage + (s < step ? 1 : 0);
     break;

@@ -17,6 +17,8 @@ struct Scheme {
   AxisSet split;  // Of those with several dims.
   AxisSet whole;
   bool regathers = false;
+  // Stationary splits may be undone in the few places where that helps most.
+  bool gives_way = false;
 };
 
 class StepProblem {
@@ -49,12 +51,16 @@ class StepProblem {
 
   absl::Status Pose(const Scheme& scheme);
   bool Starves(const Network::Variable& variable, int id) const;
+  absl::Status PoseSeconds(std::vector<const Posed::Ids*> choices,
+                           double penalty);
+  absl::Status GiveWay(const std::vector<const Posed::Ids*>& choices);
   void AddSeconds();
+  void SetDepths(int turn);
   double ComputeSeconds(const Flow::Call& call, const Strategy& strategy) const;
   absl::StatusOr<double> PeakOf(const Assignment& values);
 
   const Flow flow_;
-  const Network network_;
+  Network network_;
   const Cluster cluster_;
   const Optimizer optimizer_;
   const CostModel cost_;

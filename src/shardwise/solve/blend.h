@@ -12,6 +12,11 @@ namespace shardwise {
 void Blend(const Problem& problem, const Goal& goal, const Assignment& other,
            Assignment& values);
 
+// Takes all of `other` from some depth on, if any depth makes for such a gain.
+// That serves where they differ throughout, and so in one patch.
+void Splice(const Problem& problem, const Goal& goal, const Assignment& other,
+            Assignment& values);
+
 }  // namespace shardwise
 
 #endif  // SHARDWISE_SOLVE_BLEND_H_

@@ -62,6 +62,9 @@ struct Problem {
     const Domain* domain = nullptr;
     absl::InlinedVector<uint8_t, kNumStates> states = {0};
     std::vector<Charge> charges;
+    // Where it belongs along the model, whichever pass it is in. Few links
+    // should cross any one depth.
+    int depth = 0;
 
     int size() const { return domain->size * static_cast<int>(states.size()); }
     int ChoiceOf(int value) const { return value % domain->size; }

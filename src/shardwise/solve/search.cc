@@ -73,6 +73,15 @@ class Minimiser::Tree {
       if (open.begin()->first >= Cutoff()) break;
       Node node = std::move(open.extract(open.begin()).mapped());
       SW_RETURN_IF_ERROR(Bound(node));
+      // Where the bound is still rising, sweeps gain more than branches.
+      for (double last = -kNever;
+           node.is_root && !is_tied_ && owner_.tied_ && node.bound < Cutoff() &&
+           node.bound - last > kCostOfVariety * node.bound &&
+           Work() - start < budget;) {
+        last = node.bound;
+        SW_RETURN_IF_ERROR(
+            Relax(node, Multipliers(node.multipliers), kRootStall));
+      }
       if (node.bound >= Cutoff()) {
         closed_ = std::min(closed_, node.bound);
         continue;
@@ -200,6 +209,7 @@ class Minimiser::Tree {
     support_.clear();
     if (all.empty()) return std::nullopt;
     std::vector<Terms> terms;
+    terms.reserve(all.size());
     for (const Known* known : all) terms.push_back(known->terms);
     Balance balance = BestMultipliers(goal_, terms, most_credit);
     std::multimap<double, const Known*> sorted;
@@ -213,6 +223,7 @@ class Minimiser::Tree {
   // From each solution of the support, and from the best, towards the others.
   absl::Status OfferBlends() {
     std::vector<Assignment> ends;
+    ends.reserve(support_.size() + 1);
     for (const Assignment& values : support_) ends.push_back(Whole(values));
     if (!owner_.best_.empty()) ends.push_back(owner_.best_);
     for (const Assignment& start : ends) {
@@ -221,6 +232,11 @@ class Minimiser::Tree {
         Assignment values = start;
         for (const Assignment& other : ends) {
           if (&other != &start) Blend(owner_.problem_, goal, other, values);
+        }
+        for (const Assignment& other : ends) {
+          const Assignment before = values;
+          Splice(owner_.problem_, goal, other, values);
+          if (values != before) Blend(owner_.problem_, goal, start, values);
         }
         const int num_terms = owner_.problem_.num_terms;
         SW_RETURN_IF_ERROR(owner_.Offer(values));
@@ -424,7 +440,7 @@ absl::Status Minimiser::Offer(const Assignment& values) {
 }
 
 absl::Status Minimiser::Explore(double rival) {
-  return tied_ ? tied_->Run(rival, kFinePart * effort_, kFinePart * effort_)
+  return tied_ ? tied_->Run(rival, kFinePart * effort_, effort_)
                : free_->Run(rival, kFinePart * effort_, effort_);
 }
 

@@ -178,6 +178,7 @@ absl::Status Weighing::Mix(const std::vector<Shortlist>& lists,
   }
   MakeFinite(store);
   std::vector<const CostTable*> tables;
+  tables.reserve(store.size());
   for (const CostTable& table : store) tables.push_back(&table);
   SW_ASSIGN_OR_RETURN(Assignment mixed,
                       Eliminator(sizes, std::move(scopes), kMaxMixEntries)

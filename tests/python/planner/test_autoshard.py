@@ -7,7 +7,7 @@ import pytest
 from decoder import FREE, LLAMA, SCHEMES, Config, Decoder
 
 import shardwise as sw
-from small_models import slow_cluster, small_model
+from small_models import bytes_named, slow_cluster, small_model
 
 SMALL = Config(1024, 4096, 4, 16, 16, 64, 32000)
 MEDIUM = dataclasses.replace(LLAMA, layers=8, vocabulary=8000)
@@ -68,6 +68,47 @@ def test_annotations_and_forced_recomputation_bind_it():
     assert plan.given["layer2.mlp.up.weight"].placements == ("S(1)",)
     again = {step.tensor[:10] for step in plan.steps if step.tensor.endswith(".recomputed")}
     assert again == {"layer0.mlp", "layer1.mlp"}
+
+
+def blocks(name, batch=4096, count=8):
+    graph = sw.Graph()
+    x = graph.input("x", [batch, 7, 256])
+    for block in map(name.format, range(count)):
+        up, down = (
+            graph.weight(f"{block}.{n}", s) for n, s in [("a", [256, 2048]), ("b", [2048, 256])]
+        )
+        wide = graph.call(
+            "gelu", [graph.call("matmul", [x, up], name=f"{block}.up")], name=f"{block}.act"
+        )
+        x = graph.call("matmul", [wide, down], name=f"{block}.down")
+    graph.output(
+        graph.call("mean", [graph.call("square", [graph.call("reshape", [x], {"shape": [-1]})])])
+    )
+    return graph
+
+
+@pytest.mark.parametrize("name", ["gpt2.h.{}", "layer1.{}", "v2.stages.0.blocks.{}"])
+def test_other_numbers_in_names_do_not_hide_the_layers(name):
+    def least(name):
+        return bytes_named(
+            lambda: sw.autoshard(blocks(name), sw.Cluster("a100", cards=2, memory=1))
+        )
+
+    assert least(name) == least("block{}")
+
+
+def test_the_alternatives_are_there_when_the_batch_does_not_divide():
+    plan = sw.autoshard(blocks("block{}", batch=2050), sw.Cluster("a100", cards=3))
+    assert list(plan.alternatives) == ["data parallel", "FSDP", "FSDP + tensor parallel"]
+    assert plan.alternatives["data parallel"].seconds < 1.1 * plan.estimate.seconds
+
+
+def test_on_a_slow_network_it_trades_compute_for_traffic():
+    graph = decoder(dataclasses.replace(SMALL, layers=12), 64, 1024, [4, 2])
+    cluster = sw.Cluster("a100", nodes=4, cards=2, network_bandwidth=4e8)
+    alike = graph.on(layouts={"ids": "R,S(0)", "labels": "R,S(0)", "*.weight": "R,R"})
+    rival = sw.estimate(sw.propagate(alike, backward=True), cluster)
+    assert sw.autoshard(graph, cluster).estimate.seconds <= 1.001 * rival.seconds
 
 
 def test_without_an_optimizer_it_plans_the_forward_pass():

@@ -60,6 +60,12 @@ def test_a_saved_plan_is_priced_on_another_cluster(cli, graph, schema):
     assert same["memory"]["optimizer"] == 0
 
 
+def test_a_graph_is_estimated_as_a_training_step_unless_told_otherwise(cli, graph):
+    words = ["estimate", graph, "--cluster", "a100", "--mesh", 8, "--json"]
+    training, forward = (json.loads(cli(*words, *more).out) for more in ([], ["--forward"]))
+    assert training["memory"]["optimizer"] > 0 == forward["memory"]["gradients"]
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
@@ -68,6 +74,8 @@ def test_a_saved_plan_is_priced_on_another_cluster(cli, graph, schema):
         ("--cluster h100 --flops 0", "flops is 0"),
         ("--cluster h100 --mesh 2x2", "has 4 devices, but the cluster has 8"),
         ("--cluster graph.json", "holds no cluster"),
+        ("--cluster h100 --stationary tp=weights", "give the graph one"),
+        ("--cluster h100 --forward --optimizer sgd", "leave --optimizer out"),
         ("--cluster h100 -o graph.json", "graph.json"),
     ],
 )

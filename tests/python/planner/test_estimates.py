@@ -89,6 +89,14 @@ def test_optimizer_state(optimizer, dtype, state):
     assert found.memory["optimizer"] == state * plan.parameters
 
 
+def test_a_constant_that_is_kept_is_no_weight():
+    graph = sw.Graph(sw.Mesh([1]))
+    table = graph.call("full", [], {"shape": [1000, 10], "fill_value": 2.0})
+    graph.output(graph.call("multiply", [table, graph.weight("w", [10])]))
+    found = sw.estimate(sw.propagate(graph, backward=True), sw.Cluster("a100", cards=1))
+    assert found.memory["weights"] == 40
+
+
 def seconds(plan, **shape):
     return sw.estimate(plan, sw.Cluster(**shape, **PLAIN)).seconds
 
