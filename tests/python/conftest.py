@@ -11,6 +11,8 @@ from shardwise._cli import main
 
 # PoCL reads this once, when the process first asks for OpenCL.
 os.environ.setdefault("POCL_DEVICES", "pthread pthread pthread pthread")
+# It would spend most of the tests' time optimising. One sweep under MPI lets it.
+os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
 
 
 def pytest_collection_modifyitems(items):

@@ -56,12 +56,11 @@ def test_every_strategy_passes_on_four_ranks(device, op, dtype):
 
 @pytest.mark.parametrize("part", range(4))
 def test_every_op_passes(device, part):
-    # PoCL would spend most of the time optimising.
-    quick = {"POCL_EXTRA_BUILD_FLAGS": "-cl-opt-disable", "SHARDWISE_OPENCL_AS_GPU": "1"}
+    as_gpu = {"SHARDWISE_OPENCL_AS_GPU": "1"}
     ops = EVERY_OP[part * len(EVERY_OP) // 4 : (part + 1) * len(EVERY_OP) // 4]
     words = [word for op in ops for word in (op, usual_dtype(op))]
     subprocess.run(
-        [sys.executable, "-c", SWEEP, device.name, *words], env=os.environ | quick, check=True
+        [sys.executable, "-c", SWEEP, device.name, *words], env=os.environ | as_gpu, check=True
     )
 
 
@@ -80,6 +79,7 @@ def test_integer_products_are_exact(device):
 
 
 def test_the_sweep_passes_with_one_rank_a_process(tmp_path):
-    outcome = launch("mpi", 2, [sys.executable, "-c", UNDER_MPI, *OPS], tmp_path)
+    command = [sys.executable, "-c", UNDER_MPI, *OPS]
+    outcome = launch("mpi", 2, command, tmp_path, POCL_EXTRA_BUILD_FLAGS="")
     assert outcome.status == 0, outcome.output
     assert outcome.output.count("all passed") == 2
