@@ -95,7 +95,12 @@ void BindStep(py::module_& module) {
       .def_property_readonly(
           "comm_bytes",
           [](const StepRef& self) { return Figure(self->comm_bytes); },
-          "The largest receipt by one device.")
+          "The largest receipt by one device. A dispatch's is for even "
+          "routing.")
+      .def_property_readonly(
+          "worst_bytes",
+          [](const StepRef& self) { return Figure(self->worst_bytes()); },
+          "The same, however rows are routed.")
       .def_property_readonly(
           "comm_seconds",
           [](const StepRef& self) { return Figure(self->comm_seconds); })
@@ -173,6 +178,10 @@ void BindPlan(py::module_& module) {
           "comm_bytes",
           [](const Plan& self) { return Figure(self.comm_bytes()); },
           "The sum, over the steps, of the largest receipt by one device.")
+      .def_property_readonly(
+          "worst_bytes",
+          [](const Plan& self) { return Figure(self.worst_bytes()); },
+          "The same, however rows are routed.")
       .def_property_readonly(
           "comm_seconds",
           [](const Plan& self) { return Figure(self.comm_seconds()); },

@@ -74,9 +74,10 @@ inline void Bypass(Program& program, StepKind kind) {
   program.steps.erase(dropped);
 }
 
-// Says that the last step's result lies otherwise than it does.
-inline void Relabel(Program& program, const TensorSpec& spec) {
-  Step& step = program.steps.back();
+// Says that the result of a step, counted from the last, lies otherwise than it
+// does.
+inline void Relabel(Program& program, const TensorSpec& spec, int back = 0) {
+  Step& step = program.steps.rbegin()[back];
   program.slots[step.writes].spec = step.source = step.target = spec;
 }
 
@@ -172,6 +173,31 @@ inline PlantedFault OneWrongReplica(DType dtype) {
   return fault;
 }
 
+inline Plan ExpertsGrad(DType dtype, const char* strategy) {
+  const SpecMaker spec = On({2}, dtype);
+  return *InferForward("experts_grad",
+                       {spec({6, 4}, "R"), On({2}, DType::kInt64)({6, 2}, "R"),
+                        spec({6, 2}, "R"), spec({3, 6, 4}, "R"),
+                        spec({3, 4, 3}, "R"), spec({6, 4}, "R")},
+                       {}, {.strategy = strategy});
+}
+
+// As when they are averaged over the group, like those of other weights.
+inline PlantedFault ExpertGradientsScaledByTheGroup(DType dtype) {
+  return Plant("ExpertGradientsScaledByTheGroup", ExpertsGrad(dtype, "t"),
+               "down_grad", [&](ProgramBuilder& builder) {
+                 Relabel(builder.program(),
+                         On({2}, dtype)({3, 4, 3}, "P(avg)"));
+               });
+}
+
+inline PlantedFault RouterGradientLeftUnreduced(DType dtype) {
+  return Plant("RouterGradientLeftUnreduced", ExpertsGrad(dtype, "e"),
+               "weights_grad", [&](ProgramBuilder& builder) {
+                 Relabel(builder.program(), On({2}, dtype)({6, 2}, "R"), 2);
+               });
+}
+
 }  // namespace planted
 
 inline std::vector<PlantedFault> PlantedFaults(DType dtype) {
@@ -181,7 +207,9 @@ inline std::vector<PlantedFault> PlantedFaults(DType dtype) {
           planted::NormOverTheLocalWidth(dtype),
           planted::WeightGradientMarkedReplicated(dtype),
           planted::AxesInSwappedOrder(dtype),
-          planted::OneWrongReplica(dtype)};
+          planted::OneWrongReplica(dtype),
+          planted::ExpertGradientsScaledByTheGroup(dtype),
+          planted::RouterGradientLeftUnreduced(dtype)};
 }
 
 // The sound plan passes on `backend`, and the faulty one fails with a report

@@ -47,7 +47,9 @@ def plain_gradients() -> Iterator[None]:
         if function is CheckpointFunction:
             return arguments[0](*arguments[2:])
         tensors = [x for x in arguments if torch.is_tensor(x)]
-        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        # Export keeps a library's own op whole, and with it its gradient.
+        is_lost = torch.is_grad_enabled() and function.__module__ != "torch._library.autograd"
+        if is_lost and any(x.requires_grad for x in tensors):
             settings = repr([x for x in arguments if not torch.is_tensor(x)])
             met.setdefault((function, settings), (function, list(arguments)))
         return super(_SingleLevelFunction, function).apply(*arguments)

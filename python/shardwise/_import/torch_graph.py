@@ -205,6 +205,8 @@ class Walker:
         return Cell(cell.read(), base, view, self._unview(pure, arguments, result))
 
     def _converted(self, op: Any, arguments: dict[str, Any], result: Any) -> Any:
+        if op.namespace == "shardwise":
+            return self._b.call(op.__name__.partition(".")[0], *arguments.values())
         if op.namespace not in ("aten", "prims"):
             raise ValueError("it is a library's own")
         return self._fitted(convert(self._b, op.__name__, arguments, result), result)

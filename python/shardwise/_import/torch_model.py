@@ -15,6 +15,7 @@ from .._interop import from_framework
 from .builder import Builder
 from .emit import Model
 from .inputs import describe, first_line, loss_or_all
+from .torch_experts import whole_experts
 from .torch_functions import plain_gradients
 from .torch_graph import Cell, Refusal, Walker, constant, type_of
 
@@ -214,7 +215,7 @@ def read_model(model: Any, inputs: Any, progress: Any) -> Model:
         for i, layer in enumerate(layers):
             hook = layer.register_forward_hook(lambda *_, i=i: progress(i + 1, len(layers)))
             undo.callback(hook.remove)
-        with plain_gradients():
+        with plain_gradients(), whole_experts(model):
             program = export(model, inputs)
     return read_program(program, model, inputs)
 

@@ -178,10 +178,16 @@ class Executor {
     const Step& step = steps[0];
     if (step.kind == StepKind::kKernel) return RunKernels(steps);
     std::vector<int64_t>& received = receipts_.emplace_back(places_.size());
-    SW_ASSIGN_OR_RETURN(
-        slots_[step.writes],
-        RunMove(backend_, places_, step, slots_[step.reads[0]], received));
-    const std::string method = backend_.communicator->TakeMethod(step.kind);
+    RowsBetween rows;
+    if (step.kind == StepKind::kDispatch) {
+      SW_ASSIGN_OR_RETURN(
+          rows, RowsOf(program_, step, slots_[step.reads[1]], device_));
+    }
+    SW_ASSIGN_OR_RETURN(slots_[step.writes],
+                        RunMove(backend_, places_, step, slots_[step.reads[0]],
+                                received, rows));
+    const std::string method = backend_.communicator->TakeMethod(
+        rows ? StepKind::kAllToAll : step.kind);
     if (options_.coverage != nullptr) {
       options_.coverage->AddCopies(device_.TakeTrace());
       // A collective among single ranks, or of nothing, proves nothing.

@@ -4,6 +4,7 @@
 
 #include "shardwise/base/status.h"
 #include "shardwise/exec/overlap.h"
+#include "shardwise/infer/dispatch.h"
 #include "shardwise/layout/reduction.h"
 #include "shardwise/reshard/receipt.h"
 
@@ -43,7 +44,7 @@ struct Sender {
 class Mover {
  public:
   Mover(const Backend& backend, const Places& places, const Step& step,
-        std::vector<int64_t>& received)
+        std::vector<int64_t>& received, const RowsBetween& rows)
       : device_(*backend.device),
         communicator_(*backend.communicator),
         places_(places),
@@ -52,7 +53,8 @@ class Mover {
         from_(step.source.layout()),
         dtype_(step.source.dtype()),
         reduced_(step.move().reduced() & mesh_.wide_axes()),
-        received_(received) {}
+        received_(received),
+        rows_(rows) {}
 
   absl::StatusOr<Buffers> Run(const Buffers& buffers) {
     const StepKind kind = step_.kind;
@@ -65,6 +67,8 @@ class Mover {
     Held after = HeldOf(step_.target);
     if (kind == StepKind::kTransfer) return ToOtherMesh(before, after);
     if (kind == StepKind::kMakePartial) return Pad(before, after);
+    if (kind == StepKind::kDispatch)
+      return Gather(StepKind::kAllToAll, step_.axes, before, after, reduced_);
     if (from_.HasWindows()) return AddSpills(before, after);
     if (kind == StepKind::kSlice) return Gather(kind, {}, before, after, {});
     // The engine's own is tried even where it will not be used: training would.
@@ -147,7 +151,12 @@ class Mover {
                     int to, const BufferPtr& terms) {
     const Spot source{before.buffers[sender.rank], Overlap::kFirst};
     if (source.buffer == nullptr && terms == nullptr) return absl::OkStatus();
-    Overlap overlap(before.regions[sender.rank], after.regions[to]);
+    const Region& has = before.regions[sender.rank];
+    Overlap overlap = !rows_
+                          ? Overlap(has, after.regions[to])
+                          : Overlap(has, after.regions[to],
+                                    reduced_.empty() ? rows_(sender.rank, to)
+                                                     : rows_(to, sender.rank));
     if (overlap.size == 0) return absl::OkStatus();
     const int64_t size = after.Elements(to);
     const Spot target{terms, Overlap::kSecond, sender.term * size};
@@ -185,11 +194,11 @@ class Mover {
   }
 
   // Brings each rank of `after` what it wants of its senders, and reduces the
-  // terms. In a spill, what nobody sends is zero.
+  // terms. In a spill or a dispatch, what nobody sends is zero.
   absl::StatusOr<Buffers> Collect(
       StepKind kind, AxisSet axes, const Held& before, const Held& after,
       absl::FunctionRef<std::vector<Sender>(int)> senders_of, Reduce reduce) {
-    const bool spills = from_.HasWindows();
+    const bool has_gaps = from_.HasWindows() || rows_;
     Buffers terms(after.size());
     for (int to = 0; to < after.size(); ++to) {
       const int64_t size = after.Elements(to);
@@ -204,7 +213,7 @@ class Mover {
       for (const Sender sender : senders)
         count = std::max(count, sender.term + 1);
       SW_ASSIGN_OR_RETURN(terms[to], Allocate(after.places[to], size * count));
-      if (spills && terms[to] != nullptr && size > 0)
+      if (has_gaps && terms[to] != nullptr && size > 0)
         SW_RETURN_IF_ERROR(device_.Fill(terms[to], 0));
       for (const Sender sender : senders)
         SW_RETURN_IF_ERROR(Send(before, sender, after, to, terms[to]));
@@ -337,6 +346,7 @@ class Mover {
   const DType dtype_;
   const AxisSet reduced_;
   std::vector<int64_t>& received_;
+  const RowsBetween& rows_;
   // Of the collective under way.
   std::vector<Transfer> transfers_;
   std::vector<Arrival> arrivals_;
@@ -346,8 +356,42 @@ class Mover {
 
 absl::StatusOr<Buffers> RunMove(const Backend& backend, const Places& places,
                                 const Step& step, const Buffers& before,
-                                std::vector<int64_t>& received) {
-  return Mover(backend, places, step, received).Run(before);
+                                std::vector<int64_t>& received,
+                                const RowsBetween& rows) {
+  return Mover(backend, places, step, received, rows).Run(before);
+}
+
+absl::StatusOr<RowsBetween> RowsOf(const Program& program, const Step& step,
+                                   const Buffers& ids, Device& device) {
+  // The ranks of a group hold the same ids, so a process needs only its own.
+  std::vector<std::vector<double>> values(ids.size());
+  for (size_t rank = 0; rank < ids.size(); ++rank) {
+    if (ids[rank] == nullptr) continue;
+    SW_ASSIGN_OR_RETURN(const Array array, device.Download(ids[rank]));
+    values[rank] = array.ToDoubles();
+  }
+  return [&, values = std::move(values)](int owner, int server) {
+    const Site& site = program.sites[step.site];
+    const Indices targets =
+        Dispatch(*site.space, site.strategy).Targets(server);
+    const Region read = program.slots[step.reads[1]].spec.LocalRanges(owner);
+    const Indices own =
+        (step.sends_rows() ? step.source : step.target).LocalRanges(owner)[0];
+    const std::vector<double>& known =
+        values[values[owner].empty() ? server : owner];
+    const auto is_served = [&](double value) {
+      const auto id = static_cast<int64_t>(std::clamp(value, -1.0, 0x1p62));
+      return id >= 0 && targets.Below(id + 1) > targets.Below(id);
+    };
+    std::vector<int64_t> rows;
+    for (int64_t i = 0; i < own.size(); ++i) {
+      const auto first =
+          known.begin() + read[0].Below(own.At(i)) * read[1].size();
+      if (std::any_of(first, first + read[1].size(), is_served))
+        rows.push_back(own.At(i));
+    }
+    return rows;
+  };
 }
 
 }  // namespace shardwise

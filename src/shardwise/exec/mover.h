@@ -2,6 +2,7 @@
 #ifndef SHARDWISE_EXEC_MOVER_H_
 #define SHARDWISE_EXEC_MOVER_H_
 
+#include <functional>
 #include <vector>
 
 #include "shardwise/exec/communicator.h"
@@ -18,11 +19,19 @@ inline double Padding(Reduce reduce, DType dtype) {
   return dtype == DType::kBool && reduce == Reduce::kMax ? 0 : Identity(reduce);
 }
 
+// In a dispatch: the rows of the rank `owner` that the rank `server` serves.
+using RowsBetween = std::function<std::vector<int64_t>(int owner, int server)>;
+
+// From the step's ids as the ranks hold them.
+absl::StatusOr<RowsBetween> RowsOf(const Program& program, const Step& step,
+                                   const Buffers& ids, Device& device);
+
 // The shards after `step`, from those before it. Adds to `received` the bytes
 // that each place takes in.
 absl::StatusOr<Buffers> RunMove(const Backend& backend, const Places& places,
                                 const Step& step, const Buffers& before,
-                                std::vector<int64_t>& received);
+                                std::vector<int64_t>& received,
+                                const RowsBetween& rows = {});
 
 }  // namespace shardwise
 

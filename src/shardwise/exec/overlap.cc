@@ -92,6 +92,24 @@ Overlap::Overlap(const Region& first, const Region& second) {
   }
 }
 
+Overlap::Overlap(const Region& first, const Region& second,
+                 absl::Span<const int64_t> rows)
+    : size(0) {
+  const int64_t width = first[1].size();
+  for (size_t i = 0; width > 0 && i < rows.size(); ++i) {
+    const std::array starts = {first[0].Below(rows[i]) * width,
+                               second[0].Below(rows[i]) * width, size};
+    size += width;
+    const auto follows = [&](Side side) {
+      return pieces.back().offsets[side] + pieces.back().shape[0] ==
+             starts[side];
+    };
+    if (pieces.empty() || !follows(kFirst) || !follows(kSecond))
+      pieces.push_back({{0}, starts, {Shape{1}, Shape{1}, Shape{1}}});
+    pieces.back().shape[0] += width;
+  }
+}
+
 Region WholeOf(absl::Span<const int64_t> shape) {
   Region region;
   for (const int64_t size : shape) region.emplace_back(Range{0, size});

@@ -22,6 +22,9 @@ struct Overlap {
   };
 
   Overlap(const Region& first, const Region& second);
+  // Of two matrices with the same columns: only these rows, which ascend.
+  Overlap(const Region& first, const Region& second,
+          absl::Span<const int64_t> rows);
 
   int64_t size = 1;                      // In elements.
   absl::InlinedVector<Piece, 1> pieces;  // None is empty.

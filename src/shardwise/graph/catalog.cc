@@ -145,7 +145,7 @@ std::vector<int> Catalog::StrategiesAround(const Network::Variable& variable,
     strategy.choices[axis] = c;
     space.SetDefaultOrders(strategy);
     const int last =
-        choice.scattered != kAbsent ? choice.scatter_factor() : choice.factor;
+        choice.second_factor() >= 0 ? choice.second_factor() : choice.factor;
     const int others = last < 0 ? 0 : strategy.orders[last].size() - 1;
     const int first = choice.factor;
     const int places =

@@ -99,7 +99,7 @@ absl::InlinedVector<double, 4> Flow::Call::InnerPrices(
     prices.push_back(
         Router(shape, tensor.dtype, space->mesh(), cost).Price(made, used));
   }
-  if (const double price = space->WindowPrice(strategy, cost, live); price > 0)
+  if (const double price = space->FetchPrice(strategy, cost, live); price > 0)
     prices.push_back(price);
   return prices;
 }

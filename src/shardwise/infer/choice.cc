@@ -38,6 +38,7 @@ Structure StructureOf(const Declaration& declaration,
     add(ids.size());
     for (const int id : ids) add(id);
   };
+  add(declaration.routing.rows, declaration.routing.to);
   for (const Factor& factor : declaration.factors) add(factor.whole);
   for (const TensorDecl& tensor : declaration.tensors) {
     add(tensor.factors, tensor.producer, tensor.consumed, tensor.per_part);
@@ -66,6 +67,21 @@ class ChoiceLister {
     Choice choice{.factor = factor, .carried = carried};
     choice.tensors.resize(decl_.tensors.size());
     Visit(choice, 0, factor);
+  }
+
+  // As the split of the factor that rows are routed to, but with the rows split
+  // outside the op.
+  void AddDispatch() {
+    const auto [ids, rows, to] = decl_.routing;
+    if (ids == kAbsent) return;
+    Choice choice = *std::ranges::find(choices_, to, &Choice::factor);
+    choice.factor = rows;
+    choice.routed_to = to;
+    for (size_t id = 0; id < choice.tensors.size(); ++id) {
+      if (HasFactor(decl_.tensors[id].factors, rows))
+        choice.tensors[id].used = AxisState::Split(rows);
+    }
+    choices_.push_back(std::move(choice));
   }
 
   absl::StatusOr<std::vector<Choice>> Finish() && {
@@ -251,6 +267,7 @@ absl::StatusOr<std::vector<Choice>> ListChoices(
   }
   lister.Start(-1, std::nullopt);
   for (Reduce reduce : carried) lister.Start(-1, reduce);
+  lister.AddDispatch();
   SW_ASSIGN_OR_RETURN(std::vector<Choice> choices, std::move(lister).Finish());
   if (choices.size() * declaration.tensors.size() <= kMaxChoices) {
     if (recent.size() == kRemembered) recent.pop_back();
@@ -308,6 +325,8 @@ std::string ChoiceName(const Declaration& declaration, const Choice& choice) {
   }
   std::string name;
   if (choice.factor >= 0) name = declaration.factors[choice.factor].name;
+  if (choice.dispatches())
+    absl::StrAppend(&name, "@", declaration.factors[choice.routed_to].name);
   if (!partial.empty()) {
     const Reduce reduce = choice.carried.value_or(Reduce::kSum);
     absl::StrAppend(&name, name.empty() ? "P" : "+P",

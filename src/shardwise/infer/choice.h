@@ -46,7 +46,8 @@ class AxisState {
 // partial intermediate.
 struct Choice {
   // A tensor as its stage makes it, and as later stages and the caller get it.
-  // They differ only where a partial is reduced, or a summary is gathered.
+  // They differ only where a partial is reduced, or a summary is gathered. An
+  // input that is dispatched is `made` as the stages read it.
   struct States {
     AxisState made;
     AxisState used;
@@ -58,10 +59,14 @@ struct Choice {
   // The intermediate that is reduced to a split, which the stages after it take
   // in the place of `factor`.
   int scattered = kAbsent;
+  // The factor that the stages split instead, if `factor` is dispatched to it.
+  int routed_to = -1;
 
-  int scatter_factor() const {
-    return scattered == kAbsent ? -1 : tensors[scattered].used.factor();
+  // The other factor that it splits, in one of those two ways, or -1.
+  int second_factor() const {
+    return scattered == kAbsent ? routed_to : tensors[scattered].used.factor();
   }
+  bool dispatches() const { return routed_to >= 0; }
   bool replicates() const { return factor < 0 && !carried; }
   bool carries_order() const {
     return carried == Reduce::kMax || carried == Reduce::kMin;
@@ -79,12 +84,13 @@ bool MayMeetInfinity(const Declaration& declaration, const Choice& choice,
                      std::optional<TensorSet> unbounded);
 
 // Splits in the order of the factors, then replication, then the ways to carry
-// each reduction of `carried`.
+// each reduction of `carried`, then dispatch.
 absl::StatusOr<std::vector<Choice>> ListChoices(
     const Declaration& declaration, absl::Span<const Reduce> carried);
 
-// "R", "m", "P(x,bias)", or "k+P(bias)>n": split k, take bias as partial, and
-// reduce the intermediate to a split along n. No two choices share a name.
+// "R", "m", "P(x,bias)", "t@e" for a dispatch, or "k+P(bias)>n": split k, take
+// bias as partial, and reduce the intermediate to a split along n. No two
+// choices share a name.
 std::string ChoiceName(const Declaration& declaration, const Choice& choice);
 
 }  // namespace shardwise

@@ -41,6 +41,9 @@ std::string StepText(const Step& step) {
   absl::StrAppend(
       &text, ", ", from, " -> ", to, ": ",
       Communicates(step.kind) ? BytesText(step.comm_bytes) : "local");
+  if (step.kind == StepKind::kDispatch)
+    absl::StrAppend(&text, " if evenly routed, at worst ",
+                    BytesText(step.worst_bytes()));
   if (step.comm_seconds > 0)
     absl::StrAppendFormat(&text, ", %.3g s", step.comm_seconds);
   return text;

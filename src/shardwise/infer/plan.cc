@@ -134,6 +134,10 @@ int64_t Plan::parameters() const {
   return count;
 }
 
+int64_t Plan::worst_bytes() const {
+  return source_->program().CommBytes(/*at_worst=*/true);
+}
+
 bool Plan::operator==(const Plan& other) const {
   const auto fields = [](const Plan& plan) {
     return std::tie(plan.op(), plan.attrs(), plan.given(), plan.inputs(),

@@ -53,6 +53,8 @@ class Plan {
   //
   // The sum, over the steps, of the largest receipt by one device.
   int64_t comm_bytes() const;
+  // The same, however rows are routed.
+  int64_t worst_bytes() const;
   // The time that those steps take under the cost model, or 0 without one.
   double comm_seconds() const;
   // On the busiest device.

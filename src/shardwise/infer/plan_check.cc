@@ -1,9 +1,11 @@
 #include "shardwise/infer/plan_check.h"
 
 #include <cmath>
+#include <map>
 
 #include "absl/algorithm/container.h"
 #include "shardwise/base/status.h"
+#include "shardwise/infer/dispatch.h"
 #include "shardwise/infer/infer.h"
 #include "shardwise/infer/plan_source.h"
 #include "shardwise/reshard/receipt.h"
@@ -124,19 +126,27 @@ class Checker {
   bool Matches(const Operands& operands, const std::vector<int>& slots) const {
     return operands.names.size() == slots.size() &&
            absl::c_equal(operands.specs, slots, [&](auto& spec, int slot) {
-             return spec ? Holds(slot, *spec) : slot == kAbsent;
+             return spec ? Holds(slot, *spec) && IsWhole(slot)
+                         : slot == kAbsent;
            });
   }
 
   absl::Status CheckStep(const Step& step) {
     const bool kernel = step.kind == StepKind::kKernel;
-    SW_RETURN_IF_ERROR(kernel ? CheckKernel(step) : CheckMove(step));
+    if (!absl::c_all_of(step.reads, [&](int slot) {
+          return IsWhole(slot, kernel ? step.site : kAbsent);
+        }))
+      return Invalid("it reads the rows that were dispatched for another call");
+    if (step.sends_rows()) dispatched_[step.writes] = step.site;
+    SW_RETURN_IF_ERROR(kernel                             ? CheckKernel(step)
+                       : step.kind == StepKind::kDispatch ? CheckDispatch(step)
+                                                          : CheckMove(step));
     SW_RETURN_IF_ERROR(
         Define(step.writes, kernel ? step.writes : ValueOf(step.reads[0])));
     if (!Holds(step.writes, step.target)) {
       return Invalid("its target is not what slot ", step.writes, " holds");
     }
-    const int64_t bytes = kernel ? 0 : BytesOf(step);
+    const int64_t bytes = kernel ? 0 : BytesOf(step, program_);
     if (step.comm_bytes != bytes) {
       return Invalid("comm_bytes is ", step.comm_bytes, ", but the step moves ",
                      bytes);
@@ -161,6 +171,45 @@ class Checker {
     }
     return Invalid("no ", Name(step.kind), " over these axes takes ",
                    step.source.ToString(), " to ", step.target.ToString());
+  }
+
+  // It must move a tensor of its own call, by that call's ids.
+  absl::Status CheckDispatch(const Step& step) const {
+    if (step.site < 0 || step.site >= std::ssize(program_.sites))
+      return Invalid("there is no site ", step.site);
+    const auto& [space, strategy, name, inputs, is_recomputed] =
+        program_.sites[step.site];
+    const Declaration& declaration = space->declaration();
+    const Dispatch dispatch(*space, strategy);
+    const auto holds = [&](int slot, int id, const Layout& layout) {
+      const size_t input =
+          absl::c_find(declaration.inputs, id) - declaration.inputs.begin();
+      return Holds(slot, space->SpecOf(strategy, id, layout)) &&
+             ValueOf(slot) ==
+                 (input < std::min(inputs.size(), declaration.inputs.size())
+                      ? ValueOf(inputs[input])
+                      : site_values_[step.site][id]);
+    };
+    const int ids = declaration.routing.ids;
+    for (int id = 0;
+         step.reads.size() == 2 && id < std::ssize(declaration.tensors); ++id) {
+      if (!dispatch.Moves(id)) continue;
+      const Move move = dispatch.MoveOf(id);
+      if (holds(step.reads[0], id, move.from) &&
+          Holds(step.reads[0], step.source) &&
+          holds(step.reads[1], ids, space->Read(strategy, ids)) &&
+          step.target == step.source.WithLayout(move.to) &&
+          step.axes == move.axes && step.stage == -1)
+        return absl::OkStatus();
+    }
+    return Invalid("strategy ", Quoted(space->Id(strategy)),
+                   " has no such dispatch");
+  }
+
+  // The slot must not be one that a dispatch has left rows out of.
+  bool IsWhole(int slot, int site = kAbsent) const {
+    const auto found = dispatched_.find(slot);
+    return found == dispatched_.end() || found->second == site;
   }
 
   absl::Status CheckKernel(const Step& step) {
@@ -277,7 +326,8 @@ class Checker {
 
   const PlanSource::Summary& summary_;
   const Program& program_;
-  std::vector<int> values_;  // See ValueOf.
+  std::vector<int> values_;        // See ValueOf.
+  std::map<int, int> dispatched_;  // Slots, with their sites.
   // For each site, the value of each tensor of its declaration.
   std::vector<std::vector<int>> site_values_;
 };

@@ -5,6 +5,7 @@
 
 #include "shardwise/base/arithmetic.h"
 #include "shardwise/base/status.h"
+#include "shardwise/infer/dispatch.h"
 #include "shardwise/infer/reasons.h"
 #include "shardwise/reshard/receipt.h"
 #include "shardwise/reshard/route.h"
@@ -43,10 +44,18 @@ absl::Status CheckSizesKnown(const Program& program, absl::string_view what) {
   return absl::OkStatus();
 }
 
-int64_t BytesOf(const Step& step) {
-  return step.kind == StepKind::kTransfer
-             ? TransferReceipt(step.source, step.target)
-             : LargestReceipt(step.source, step.move());
+int64_t Step::worst_bytes() const {
+  return kind == StepKind::kDispatch ? LargestReceipt(source, move())
+                                     : comm_bytes;
+}
+
+int64_t BytesOf(const Step& step, const Program& program) {
+  if (step.kind == StepKind::kTransfer)
+    return TransferReceipt(step.source, step.target);
+  const int64_t bytes = LargestReceipt(step.source, step.move());
+  if (step.kind != StepKind::kDispatch) return bytes;
+  const Site& site = program.sites[step.site];
+  return Dispatch(*site.space, site.strategy).EvenBytes(bytes);
 }
 
 double SecondsOf(const Step& step, const Mesh& mesh, const CostModel* cost) {
@@ -98,11 +107,12 @@ std::vector<std::vector<int>> Program::LastUses() const {
   return uses;
 }
 
-int64_t Program::CommBytes() const {
+int64_t Program::CommBytes(bool at_worst) const {
   int64_t bytes = 0;
   for (const Step& step : steps) {
     if (step.comm_bytes == kUnknown) return kUnknown;
-    bytes = SaturatingAdd(bytes, step.comm_bytes);
+    bytes =
+        SaturatingAdd(bytes, at_worst ? step.worst_bytes() : step.comm_bytes);
   }
   return bytes;
 }
@@ -171,9 +181,9 @@ int ProgramBuilder::AddInput(std::string tensor, TensorSpec spec) {
 int ProgramBuilder::AddMove(int slot, Step step) {
   step.tensor = program_.slots[slot].tensor;
   step.source = program_.slots[slot].spec;
-  step.comm_bytes = BytesOf(step);
+  step.comm_bytes = BytesOf(step, program_);
   step.comm_seconds = SecondsOf(step, program_.mesh, cost_);
-  step.reads = {slot};
+  step.reads.insert(step.reads.begin(), slot);
   step.writes = AddSlot(step.tensor, step.target);
   return program_.steps.emplace_back(std::move(step)).writes;
 }
@@ -206,14 +216,36 @@ int ProgramBuilder::Transfer(int slot, const TensorSpec& target,
   return Reshard(slot, target.layout(), reason);
 }
 
-TensorIds ProgramBuilder::Call(Site site,
+int ProgramBuilder::MoveWithin(int slot, int tensor, const Layout& layout,
+                               int ids, const FactorNames& names) {
+  const Site& site = program_.sites.back();
+  const std::string reason = InnerReason(site, tensor, names);
+  const Dispatch dispatch(*site.space, site.strategy);
+  if (!dispatch.Moves(tensor)) return Reshard(slot, layout, reason);
+  return AddMove(slot, {.kind = StepKind::kDispatch,
+                        .target = program_.slots[slot].spec.WithLayout(layout),
+                        .axes = dispatch.axes(),
+                        .reason = reason,
+                        .reads = {ids},
+                        .site = static_cast<int>(program_.sites.size()) - 1});
+}
+
+TensorIds ProgramBuilder::Call(Site call,
                                absl::Span<const std::string> result_names,
                                const std::vector<bool>& live,
                                const FactorNames& factor_names) {
   const auto is_live = [&](int id) { return live.empty() || live[id]; };
+  Site& site = program_.sites.emplace_back(std::move(call));
   const StrategySpace& space = *site.space;
   const Declaration& declaration = space.declaration();
   std::vector<int> slot_of(declaration.tensors.size(), kAbsent);
+  const int ids = declaration.routing.ids;
+  const auto move = [&](int id, const Layout& layout) {
+    if (layout == program_.slots[slot_of[id]].spec.layout()) return;
+    slot_of[id] =
+        MoveWithin(slot_of[id], id, layout,
+                   ids == kAbsent ? kAbsent : slot_of[ids], factor_names);
+  };
   for (size_t i = 0; i < site.inputs.size(); ++i) {
     int& slot = site.inputs[i];
     if (slot == kAbsent) continue;
@@ -224,9 +256,12 @@ TensorIds ProgramBuilder::Call(Site site,
       slot = Reshard(slot, needed, InputReason(site, id, program_.slots[slot]));
     }
     slot_of[id] = slot;
-    if (!space.has_windows()) continue;
-    if (const Layout read = space.Read(site.strategy, id); read != needed)
-      slot_of[id] = Reshard(slot, read, InnerReason(site, id, factor_names));
+    if (space.fetches() && (ids == kAbsent || id == ids))
+      move(id, space.Read(site.strategy, id));
+  }
+  // Rows can go only once every rank has the ids.
+  for (int id = 0; ids != kAbsent && id < std::ssize(slot_of); ++id) {
+    if (slot_of[id] != kAbsent) move(id, space.Read(site.strategy, id));
   }
   for (int s = 0; s < std::ssize(declaration.stages); ++s) {
     const Stage* running = space.Running(site.strategy, s);
@@ -244,22 +279,19 @@ TensorIds ProgramBuilder::Call(Site site,
               .source = spec,
               .target = spec,
               .writes = AddSlot(name, spec),
-              .site = static_cast<int>(program_.sites.size()),
+              .site = static_cast<int>(program_.sites.size()) - 1,
               .stage = s};
     for (int id : stage.inputs) {
       step.reads.push_back(id == kAbsent ? kAbsent : slot_of[id]);
     }
-    int& slot = slot_of[stage.output] = step.writes;
+    slot_of[stage.output] = step.writes;
     program_.steps.push_back(std::move(step));
-    const Layout used = space.Used(site.strategy, stage.output);
-    if (used != made)
-      slot = Reshard(slot, used, InnerReason(site, stage.output, factor_names));
+    move(stage.output, space.Used(site.strategy, stage.output));
   }
   TensorIds results;
   for (int id : declaration.outputs) {
     results.push_back(id == kAbsent ? kAbsent : slot_of[id]);
   }
-  program_.sites.push_back(std::move(site));
   return results;
 }
 

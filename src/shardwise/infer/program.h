@@ -64,7 +64,7 @@ struct Program {
   std::vector<std::vector<int>> LastUses() const;
 
   // The figures of Plan. Bytes saturate, and any may be kUnknown.
-  int64_t CommBytes() const;
+  int64_t CommBytes(bool at_worst = false) const;
   int64_t MemoryBytes() const;
   double Flops() const;
   double Seconds() const;
@@ -75,7 +75,7 @@ absl::Status CheckSizesKnown(const Program& program, absl::string_view what);
 
 // What a step that is no kernel makes the busiest device receive, and the time
 // that this takes in a program on `mesh`. `cost` may be null.
-int64_t BytesOf(const Step& step);
+int64_t BytesOf(const Step& step, const Program& program);
 double SecondsOf(const Step& step, const Mesh& mesh, const CostModel* cost);
 
 // Numbers the devices of a program. On one mesh, a device's place is its rank.
@@ -105,10 +105,10 @@ class ProgramBuilder {
   int Reshard(int slot, const Layout& layout, const std::string& reason);
   // The same, to any mesh.
   int Transfer(int slot, const TensorSpec& target, const std::string& reason);
-  // Brings `site.inputs` to the strategy's layouts and runs its stages. The
+  // Brings `call.inputs` to the strategy's layouts and runs its stages. The
   // results take the names in `result_names`, where there are any. With `live`,
   // as LiveTensors gives it, it leaves the other tensors alone.
-  TensorIds Call(Site site, absl::Span<const std::string> result_names = {},
+  TensorIds Call(Site call, absl::Span<const std::string> result_names = {},
                  const std::vector<bool>& live = {},
                  const FactorNames& factor_names = {});
 
@@ -117,6 +117,9 @@ class ProgramBuilder {
  private:
   int AddSlot(std::string tensor, TensorSpec spec);
   int AddMove(int slot, Step step);
+  // Between two of the layouts that `tensor` has in the last call.
+  int MoveWithin(int slot, int tensor, const Layout& layout, int ids,
+                 const FactorNames& names);
 
   Program program_;
   const CostModel* cost_;

@@ -24,8 +24,11 @@ std::string DescribeAxis(const Site& site, int axis, const FactorNames& names) {
     text += " replicates";
   }
   if (choice.scattered != kAbsent) {
-    absl::StrAppend(&text, ", then splits ", name(choice.scatter_factor()));
+    absl::StrAppend(&text, ", then splits ", name(choice.second_factor()));
   }
+  if (choice.dispatches())
+    absl::StrAppend(&text, " and dispatches it to a split ",
+                    name(choice.routed_to));
   return text;
 }
 
@@ -74,6 +77,15 @@ std::string InnerReason(const Site& site, int tensor,
   const Declaration& declaration = site.space->declaration();
   const Layout made = site.space->Made(site.strategy, tensor);
   const Layout used = site.space->Used(site.strategy, tensor);
+  if (const Routing& routing = declaration.routing; routing.ids != kAbsent) {
+    return absl::StrCat(
+        DescribeAxes(site, used.split_axes() - made.split_axes(), names),
+        ", so ",
+        tensor == routing.ids ? "every rank must know where each row goes"
+        : declaration.tensors[tensor].producer < 0
+            ? "each row goes to the ranks that it chose"
+            : "each row comes back from them, and is added up");
+  }
   if (const Layout read = site.space->Read(site.strategy, tensor);
       read != used) {
     return absl::StrCat(DescribeAxes(site, read.blocked - used.blocked, names),

@@ -215,7 +215,7 @@ class Search {
                   [candidates_[a][a == axis ? place
                                             : options_[node.first[a]].place]];
           if (!HasFactor(stage.factors, choice.factor) &&
-              !HasFactor(stage.factors, choice.scatter_factor())) {
+              !HasFactor(stage.factors, choice.second_factor())) {
             continue;
           }
         }
@@ -443,7 +443,7 @@ class Search {
       if (Compare(least, best_score_.price) > 0) return false;
     }
     score.interleaves = space_.Interleaves(strategy_);
-    if (count_work_) score.price += space_.WindowPrice(strategy_, cost_);
+    if (count_work_) score.price += space_.FetchPrice(strategy_, cost_);
     const int num_stages = static_cast<int>(space_.declaration().stages.size());
     for (int s = 0; count_work_ && s < num_stages; ++s) {
       score.work += space_.StageWork(strategy_, s);
@@ -577,8 +577,8 @@ absl::StatusOr<Strategy> SearchForward(const StrategySpace& space,
   }
   for (const Stage& stage : declaration.stages) {
     const auto reduces = [&](const Choice& choice) {
-      return choice.tensors[stage.output].made !=
-             choice.tensors[stage.output].used;
+      return !choice.dispatches() && choice.tensors[stage.output].made !=
+                                         choice.tensors[stage.output].used;
     };
     if (absl::c_any_of(space.choices(), reduces)) {
       search.AddEdge(stage.output, nullptr, nullptr);

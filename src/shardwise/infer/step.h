@@ -16,18 +16,28 @@ struct Step {
   std::string kernel;  // For a kernel step.
   TensorSpec source;   // A kernel step's is its target.
   TensorSpec target;
-  AxisSet axes;             // The mesh axes that it spans.
-  int64_t comm_bytes = 0;   // The largest receipt by one device.
+  AxisSet axes;  // The mesh axes that it spans.
+  // The largest receipt by one device. A dispatch's is for even routing.
+  int64_t comm_bytes = 0;
   double comm_seconds = 0;  // With a cost model.
   std::string reason;
 
   // The rest is the wiring, for the executor alone.
   TensorIds reads;  // Slots, with kAbsent for a kernel's missing input.
   int writes = kAbsent;
-  // A kernel step's call in Program::sites, and its stage there.
+  // A kernel step's call in Program::sites, and its stage there. A dispatch
+  // has a call too, and reads its ids second.
   int site = -1;
   int stage = -1;
 
+  // The same as `comm_bytes`, but for a dispatch in which every row goes
+  // everywhere.
+  int64_t worst_bytes() const;
+
+  // Whether it is a dispatch on the way out, whose result lacks rows.
+  bool sends_rows() const {
+    return kind == StepKind::kDispatch && move().reduced().empty();
+  }
   Move move() const { return {kind, source.layout(), target.layout(), axes}; }
 };
 

@@ -189,6 +189,10 @@ double StrategySpace::StageWork(const Strategy& strategy, int stage) const {
 int StrategySpace::Arrival(const Strategy& strategy, int axis,
                            int factor) const {
   const Choice& choice = ChoiceOf(strategy, axis);
+  if (choice.dispatches())
+    return choice.factor == factor
+               ? static_cast<int>(declaration().stages.size())
+               : 0;
   if (choice.factor == factor) return 0;
   return declaration().tensors[choice.scattered].producer + 1;
 }
@@ -199,7 +203,7 @@ void StrategySpace::SetDefaultOrders(Strategy& strategy) const {
   for (int axis = 0; axis < mesh().num_axes(); ++axis) {
     const Choice& choice = ChoiceOf(strategy, axis);
     if (choice.factor >= 0) strategy.orders[choice.factor].push_back(axis);
-    if (const int factor = choice.scatter_factor(); factor >= 0) {
+    if (const int factor = choice.second_factor(); factor >= 0) {
       strategy.orders[factor].push_back(axis);
       scattered |= FactorSet{1} << factor;
     }

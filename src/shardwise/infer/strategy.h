@@ -76,7 +76,10 @@ class StrategySpace {
   bool Interleaves(const Strategy& strategy) const;
   // Whether a strategy may give `factor` blocks.
   bool TakesBlocks(int factor) const { return !HasFactor(contiguous_, factor); }
-  bool has_windows() const { return has_windows_; }
+  // Whether stages may read an input otherwise than the caller gives it.
+  bool fetches() const {
+    return has_windows_ || declaration().routing.ids != kAbsent;
+  }
 
   // A tensor as its stage makes it, as the caller gives or gets it, and as
   // stages read it. Only the second never has windows.
@@ -85,10 +88,10 @@ class StrategySpace {
     return LayoutOf(strategy, tensor, &Choice::States::used);
   }
   Layout Read(const Strategy& strategy, int tensor) const;
-  // That of all the steps to windows and from spills. `cost` may be null.
-  // Only the `live` tensors count, if there are any.
-  double WindowPrice(const Strategy& strategy, const CostModel* cost,
-                     const std::vector<bool>& live = {}) const;
+  // That of all the steps to windows, from spills, and of a dispatch. `cost`
+  // may be null. Only the `live` tensors count, if there are any.
+  double FetchPrice(const Strategy& strategy, const CostModel* cost,
+                    const std::vector<bool>& live = {}) const;
   // What `rank` holds of `factor` while stage `stage` runs.
   Indices StageIndices(const Strategy& strategy, int stage, int factor,
                        int rank) const;
@@ -153,7 +156,8 @@ class StrategySpace {
   AxisList AxesOn(const Strategy& strategy, int tensor, State state,
                   int factor) const;
   AxisBlocks BlocksOf(const Strategy& strategy, int factor) const;
-  // When `axis` takes up `factor`: 0 from the start, later for a scatter.
+  // When `axis` takes up `factor`: 0 from the start, later for a scatter,
+  // and after all the stages for rows that it dispatches.
   int Arrival(const Strategy& strategy, int axis, int factor) const;
   bool CutsAlongFactors(const Strategy& strategy, int tensor,
                         const Dim& dim) const;

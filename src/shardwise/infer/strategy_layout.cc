@@ -3,6 +3,7 @@
 
 #include "absl/algorithm/container.h"
 #include "shardwise/base/arithmetic.h"
+#include "shardwise/infer/dispatch.h"
 #include "shardwise/infer/strategy.h"
 #include "shardwise/layout/spelling.h"
 #include "shardwise/reshard/route.h"
@@ -151,22 +152,30 @@ Layout StrategySpace::Made(const Strategy& strategy, int tensor) const {
 }
 
 Layout StrategySpace::Read(const Strategy& strategy, int tensor) const {
+  if (declaration().routing.ids != kAbsent &&
+      declaration().tensors[tensor].producer < 0)
+    return Made(strategy, tensor);
   return InWindows(tensor, Used(strategy, tensor), Blocks::kWindow);
 }
 
-double StrategySpace::WindowPrice(const Strategy& strategy,
-                                  const CostModel* cost,
-                                  const std::vector<bool>& live) const {
+double StrategySpace::FetchPrice(const Strategy& strategy,
+                                 const CostModel* cost,
+                                 const std::vector<bool>& live) const {
   double price = 0;
-  for (int id = 0; has_windows_ && id < std::ssize(declaration().tensors);
-       ++id) {
+  if (!fetches()) return price;
+  const Dispatch dispatch(*this, strategy);
+  for (int id = 0; id < std::ssize(declaration().tensors); ++id) {
     if (!live.empty() && !live[id]) continue;
-    const Layout made = Made(strategy, id);
-    const Layout read = Read(strategy, id);
-    if (!made.HasWindows() && !read.HasWindows()) continue;
     const TensorDecl& tensor = declaration().tensors[id];
-    price +=
-        Router(tensor.shape(), tensor.dtype, mesh(), cost).Price(made, read);
+    if (dispatch.Moves(id)) {
+      price += dispatch.Price(id, cost);
+      continue;
+    }
+    const Layout from =
+        tensor.producer < 0 ? Used(strategy, id) : Made(strategy, id);
+    if (tensor.producer >= 0 && !from.HasWindows()) continue;
+    price += Router(tensor.shape(), tensor.dtype, mesh(), cost)
+                 .Price(from, Read(strategy, id));
   }
   return price;
 }

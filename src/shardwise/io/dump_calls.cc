@@ -29,7 +29,8 @@ std::vector<DumpCall> CallsOf(const Plan& plan) {
                               .stages[step.stage]
                               .inputs)
         is_read.insert({step.site, id});
-    } else if (!step.source.layout().HasWindows()) {
+    } else if (!step.source.layout().HasWindows() &&
+               step.kind != StepKind::kDispatch) {
       origins[step.writes] = origins[step.reads[0]];
     }
   }

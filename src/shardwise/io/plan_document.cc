@@ -47,9 +47,11 @@ void WriteStep(const Program& program, const Step& step, bool timed,
   Write(step.target, program.mesh, message->mutable_target());
   Fill(step.reads, message->mutable_reads());
   message->set_writes(step.writes);
+  if (step.site >= 0) message->set_site(step.site);
+  if (step.kind == StepKind::kDispatch)
+    message->set_worst_bytes(step.worst_bytes());
   if (step.kind != StepKind::kKernel) return;
   message->set_kernel(step.kernel);
-  message->set_site(step.site);
   const std::vector<int> stages = RunningStages(program.sites[step.site]);
   message->set_stage(
       static_cast<int>(absl::c_find(stages, step.stage) - stages.begin()));
@@ -92,7 +94,7 @@ absl::StatusOr<Site> ReadSite(const proto::Site& message, const Mesh& mesh) {
 
 absl::StatusOr<StepKind> ParseStepKind(absl::string_view name) {
   std::vector<std::string> names;
-  for (int i = 0; i <= static_cast<int>(StepKind::kTransfer); ++i) {
+  for (int i = 0; i <= static_cast<int>(StepKind::kDispatch); ++i) {
     const auto kind = static_cast<StepKind>(i);
     if (Name(kind) == name) return kind;
     names.emplace_back(Name(kind));

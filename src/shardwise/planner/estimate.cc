@@ -5,6 +5,7 @@
 #include "absl/algorithm/container.h"
 #include "shardwise/base/arithmetic.h"
 #include "shardwise/base/status.h"
+#include "shardwise/infer/dispatch.h"
 #include "shardwise/infer/phrases.h"
 #include "shardwise/infer/plan_source.h"
 #include "shardwise/planner/traffic.h"
@@ -61,7 +62,11 @@ double KernelSeconds(const StrategySpace& space, const Strategy& strategy,
                      int stage, const Cluster& cluster) {
   const Stage* running = space.Running(strategy, stage);
   if (running == nullptr || running->is_view) return 0;
+  const Dispatch dispatch(space, strategy);
   const auto bytes = [&](int id, const Layout& layout) {
+    if (dispatch.Moves(id))
+      return static_cast<double>(dispatch.Room(
+          space.SpecOf(strategy, id, layout).LargestShardBytes()));
     return static_cast<double>(
         space.SpecOf(strategy, id, layout).LargestShardBytes());
   };
@@ -94,11 +99,14 @@ absl::StatusOr<std::vector<StepTime>> StepTimes(const Plan& plan,
   std::vector<StepTime> times;
   for (const Step& step : program.steps) {
     if (step.kind != StepKind::kKernel) {
+      const auto bytes = static_cast<double>(step.comm_bytes);
       times.push_back(
           {holdings.hides[times.size()] ? Timing::kWeightTraffic
                                         : Timing::kActivationTraffic,
-           fabric.Seconds(step.source.layout(), step.target.layout(), step.axes,
-                          static_cast<double>(step.comm_bytes))});
+           step.kind == StepKind::kDispatch
+               ? fabric.Seconds(step.axes, {}, bytes)
+               : fabric.Seconds(step.source.layout(), step.target.layout(),
+                                step.axes, bytes)});
       continue;
     }
     const Site& site = program.sites[step.site];
@@ -120,8 +128,15 @@ std::vector<Footprint> Footprints(const Plan& plan, Optimizer optimizer) {
   const Program& program = plan.source().program();
   const Holdings holdings(plan);
   std::vector<int64_t> bytes;
+  bytes.reserve(program.slots.size());
   for (const Slot& slot : program.slots)
     bytes.push_back(slot.spec.LargestShardBytes());
+  for (const Step& step : program.steps) {
+    if (step.kind != StepKind::kDispatch) continue;
+    const Site& site = program.sites[step.site];
+    int64_t& served = bytes[step.sends_rows() ? step.writes : step.reads[0]];
+    served = Dispatch(*site.space, site.strategy).Room(served);
+  }
   Footprint now;
   const auto hold = [&](Footprint::Kind kind, int64_t size) {
     now.bytes[kind] = SaturatingAdd(now.bytes[kind], size);
@@ -156,6 +171,12 @@ std::vector<Footprint> Footprints(const Plan& plan, Optimizer optimizer) {
     if (s >= holdings.turn) kinds[made] = Footprint::kTransient;
     hold(kinds[made], bytes[made]);
     all.push_back(now);
+    if (const Step& step = program.steps[s]; step.kind == StepKind::kKernel) {
+      const Site& site = program.sites[step.site];
+      int64_t& transient = all.back().bytes[Footprint::kTransient];
+      transient = SaturatingAdd(
+          transient, ScratchBytes(*site.space, site.strategy, step.stage));
+    }
     for (const int slot : last_uses[s]) now.bytes[kinds[slot]] -= bytes[slot];
   }
   if (all.empty()) all.push_back(now);

@@ -2,6 +2,7 @@
 
 #include "absl/algorithm/container.h"
 #include "shardwise/base/status.h"
+#include "shardwise/infer/dispatch.h"
 #include "shardwise/reshard/route.h"
 
 namespace shardwise {
@@ -195,13 +196,30 @@ void Peaks::AddWithinOp(Moment moment, int term, Families& families) {
     Count(*copy, states, term, families[*copy]);
   const auto bytes = [&](int value) {
     const Strategy& strategy = catalog_.strategy(value);
-    double sum = 0;
+    double sum = moment.part % 2 == 0
+                     ? static_cast<double>(ScratchBytes(space, strategy, stage))
+                     : 0;
+    const Dispatch dispatch(space, strategy);
+    for (int id = 0; id < std::ssize(declaration.tensors); ++id) {
+      const bool is_held =
+          id == own || (declaration.tensors[id].producer < 0 &&
+                        2 * LastReader(call, id) >= moment.part);
+      if (!dispatch.Moves(id) || !is_held || !call.IsLive(own)) continue;
+      // On the way out, its source is done with. On the way back, its target is
+      // not yet made.
+      const TensorSpec served =
+          space.SpecOf(strategy, id, space.Made(strategy, id));
+      const bool has_twin =
+          id == own ? is_counted && moment.part % 2 == 0 : true;
+      sum += static_cast<double>(dispatch.Room(served.LargestShardBytes())) -
+             (has_twin ? ShardBytes(served, space.Used(strategy, id)) : 0);
+    }
     for (int s = 0; s < stage + (is_counted ? 0 : 1); ++s) {
       const int id = declaration.stages[s].output;
       if (!call.IsLive(id) || space.Running(strategy, s) == nullptr) continue;
       const TensorSpec used =
           space.SpecOf(strategy, id, space.Used(strategy, id));
-      if (s == stage) {
+      if (s == stage && !dispatch.Moves(id)) {
         const Layout made = space.Made(strategy, id);
         sum += ShardBytes(used, made);
         if (moment.part % 2 == 1)

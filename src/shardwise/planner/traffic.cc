@@ -17,7 +17,11 @@ class Wiring {
   };
 
   explicit Wiring(size_t count)
-      : roots(count), elements(count), is_of_weights(count), fates_(count) {
+      : roots(count),
+        elements(count),
+        is_of_weights(count),
+        is_constant(count),
+        fates_(count) {
     absl::c_iota(roots, 0);
   }
 
@@ -31,7 +35,12 @@ class Wiring {
     for (const Op& op : ops) {
       const bool all = absl::c_all_of(
           op.inputs, [&](int value) { return is_of_weights[value]; });
-      for (const int value : op.outputs) is_of_weights[value] = all;
+      const bool constant = absl::c_all_of(
+          op.inputs, [&](int value) { return is_constant[value]; });
+      for (const int value : op.outputs) {
+        is_of_weights[value] = all;
+        is_constant[value] = constant;
+      }
     }
     for (auto op = ops.rbegin(); op != ops.rend(); ++op) {
       for (const int input : op->inputs) {
@@ -57,7 +66,8 @@ class Wiring {
 
   std::vector<int> roots;  // What each is a copy of.
   std::vector<int64_t> elements;
-  std::vector<bool> is_of_weights;
+  std::vector<bool> is_of_weights;  // Or of constants.
+  std::vector<bool> is_constant;
   std::vector<Op> ops;  // On roots.
 
  private:
@@ -112,7 +122,8 @@ Holdings::Holdings(const Plan& plan) {
     }
     if (step.kind != StepKind::kKernel) {
       wiring.roots[step.writes] = wiring.roots[step.reads[0]];
-      is_inner[s] = settled || step.target.layout().HasWindows();
+      is_inner[s] = settled || step.kind == StepKind::kDispatch ||
+                    step.target.layout().HasWindows();
     } else {
       const Site& own = program.sites[step.site];
       const Declaration& declaration = own.space->declaration();
@@ -139,7 +150,8 @@ Holdings::Holdings(const Plan& plan) {
   }
   wiring.Trace();
   for (const int root : wiring.roots)
-    is_of_weights.push_back(wiring.is_of_weights[root]);
+    is_of_weights.push_back(wiring.is_of_weights[root] &&
+                            !wiring.is_constant[root]);
   for (size_t s = 0; s < program.steps.size(); ++s)
     hides.push_back(!is_inner[s] && wiring.Hides(program.steps[s].writes));
 }
@@ -172,6 +184,7 @@ std::vector<bool> HiddenTensors(const Flow& flow) {
   }
   wiring.Trace();
   std::vector<bool> hidden;
+  hidden.reserve(flow.tensors.size());
   for (int id = 0; id < std::ssize(flow.tensors); ++id)
     hidden.push_back(wiring.Hides(id));
   return hidden;

@@ -8,10 +8,8 @@
 
 namespace shardwise {
 
-double Fabric::Seconds(const Layout& from, const Layout& to, AxisSet axes,
-                       double bytes) const {
+double Fabric::Seconds(AxisSet axes, AxisSet sharing, double bytes) const {
   if (bytes <= 0 || axes.empty()) return 0;
-  const AxisSet sharing = (axes - to.split_axes()) | from.ReducedFor(to);
   double wait = 0;
   double group = 1;
   double near = 1;

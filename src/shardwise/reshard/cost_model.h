@@ -17,8 +17,11 @@ struct Fabric {
   // A step takes a latency for each doubling of its group, and its bytes over
   // whichever kind of link is done last. Cards of a node that want the same
   // elements, or add to them, split the network's part among them.
+  double Seconds(AxisSet axes, AxisSet sharing, double bytes) const;
   double Seconds(const Layout& from, const Layout& to, AxisSet axes,
-                 double bytes) const;
+                 double bytes) const {
+    return Seconds(axes, (axes - to.split_axes()) | from.ReducedFor(to), bytes);
+  }
 
   bool operator==(const Fabric&) const = default;
 

@@ -20,6 +20,7 @@ enum class StepKind : uint8_t {
   kPermute,
   kExchange,
   kTransfer,  // To another mesh.
+  kDispatch,  // See infer/dispatch.h.
 };
 
 absl::string_view Name(StepKind kind);

@@ -124,9 +124,19 @@ struct Stage {
   absl::InlinedVector<double, 2> constants;  // Handed to the kernel.
   double flops = 1;       // For each point of the loop over `factors`,
   Band band;              // or of this part of it.
+  double scratch = 0;     // Elements that it holds meanwhile, for each point.
   bool optional = false;  // See StageBuilder::OnlyIfSplit.
   // The kernel in the place of `kernel` where an optional input is made.
   std::string merging_kernel;
+};
+
+// Each index of the factor `rows` takes part only at the indices of `to` that
+// its row of `ids` names, as a token does at its experts. Tensors that have
+// `rows` are matrices with that first.
+struct Routing {
+  int ids = kAbsent;
+  int rows = -1;
+  int to = -1;
 };
 
 struct Declaration {
@@ -136,6 +146,7 @@ struct Declaration {
   // Indices into `tensors`, in the op's order, with kAbsent for a missing one.
   TensorIds inputs;
   TensorIds outputs;
+  Routing routing;
   bool draws = false;  // Random numbers, by the attribute kSeed.
 };
 

@@ -81,6 +81,11 @@ class StageBuilder {
   StageBuilder& As(DType dtype);
   StageBuilder& Constants(absl::Span<const double> constants);
   StageBuilder& Flops(double flops, Band band = {});
+  // See Stage::scratch.
+  StageBuilder& Scratch(double elements) {
+    stage().scratch = elements;
+    return *this;
+  }
   // The result is a summary: where it would have `factor`, it has `size`
   // elements for each part into which the ranks cut that. Later stages get the
   // summaries of all parts.
@@ -140,6 +145,11 @@ class Rule {
   void RequireHeld(absl::string_view name, DType dtype);
   // Says that the kernels draw random numbers.
   void Draws() { declaration_.draws = true; }
+
+  // See Routing. An axis may then dispatch the rows.
+  void Route(Tensor ids, const Dims& rows, const Dims& to) {
+    declaration_.routing = {ids.id, rows[0].label(), to[0].label()};
+  }
 
   // Says that an attribute tells apart elements `distance` apart along `dims`,
   // so that a check on fewer than twice as many would not show its effect.

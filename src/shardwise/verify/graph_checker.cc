@@ -19,6 +19,7 @@
 #include "shardwise/verify/floats.h"
 #include "shardwise/verify/plan_checker.h"
 #include "shardwise/verify/shares.h"
+#include "shardwise/verify/traffic.h"
 
 namespace shardwise {
 namespace {
@@ -136,11 +137,7 @@ class GraphChecker {
                 {.observer = look, .coverage = &report_.coverage});
     std::optional<Failure>& failure = verdict_.failure;
     if (!failure) SW_RETURN_IF_ERROR(execution.status());
-    if (!failure && execution->comm_bytes != plan_.comm_bytes()) {
-      failure = Failure{.message = absl::StrCat(
-                            "the run moved ", execution->comm_bytes,
-                            " bytes, but the plan says ", plan_.comm_bytes())};
-    }
+    if (!failure) failure = CheckTraffic(*execution, expected_bytes_);
     if (failure) failure->card = backend_.device->Card(failure->rank);
     actual_.clear();
     trial_.reset();
@@ -301,13 +298,23 @@ class GraphChecker {
     oracle.stages = 1;
     oracle.length = program_.mesh.Count(partial);
     SW_ASSIGN_OR_RETURN(std::optional<Trial> trial,
-                        TrialFor(oracle, step.reads));
+                        TrialFor(oracle, {step.reads[0]}));
     if (!trial) return Comparison();
     return Compare(*trial, 0, step.tensor, step.target, shards);
   }
 
   absl::Status Look(int index, const Shards& shards) {
     Step step = program_.steps[index];
+    const bool dispatches = step.kind == StepKind::kDispatch;
+    if (dispatches)
+      expected_bytes_ +=
+          RoutedBytes(program_, step, actual_[step.reads[1]].values) -
+          step.comm_bytes;
+    // The kernels show whether they got their rows.
+    if (step.sends_rows()) {
+      actual_[step.writes] = actual_[step.reads[0]];
+      return absl::OkStatus();
+    }
     // A kernel's spill is judged once it is added up.
     if (step.target.layout().Has(Blocks::kSpill)) return absl::OkStatus();
     if (step.source.layout().Has(Blocks::kSpill)) {
@@ -320,8 +327,9 @@ class GraphChecker {
     SW_ASSIGN_OR_RETURN(Comparison result, is_kernel
                                                ? CompareKernel(step, shards)
                                                : CompareMove(step, shards));
-    // The step to a window is checked again with its op.
-    if (!is_kernel && !result.confirms() && !step.target.layout().HasWindows())
+    // A dispatch, or the step to a window, is checked again with its op.
+    if (!is_kernel && !dispatches && !result.confirms() &&
+        !step.target.layout().HasWindows())
       unconfirmed_.push_back(&program_.steps[index]);
     verdict_.compared |= result.numbers > 0;
     actual_[step.writes] = {step.target, shards};
@@ -337,7 +345,7 @@ class GraphChecker {
   void Describe(int index, Failure& failure) const {
     const Step& step = program_.steps[index];
     failure.step = absl::StrCat("step ", index + 1, " (", StepText(step), ")");
-    if (step.source.layout().HasWindows() ||
+    if (step.kind == StepKind::kDispatch || step.source.layout().HasWindows() ||
         step.target.layout().HasWindows()) {
       failure.request = RequestJson(plan_, report_.seed);
       return;
@@ -375,6 +383,7 @@ class GraphChecker {
   Random random_;
   std::vector<Oracle> oracles_;  // By site.
   std::vector<Actual> actual_;   // By slot.
+  int64_t expected_bytes_ = plan_.comm_bytes();
   int site_ = -1;  // The op that is running, and what it must give.
   std::optional<Trial> trial_;
   std::vector<const Step*>

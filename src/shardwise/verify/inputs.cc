@@ -105,6 +105,10 @@ class Drawer {
   int64_t Index(size_t i) {
     if (recipe_.style == kSpike && IsOdd(i))
       return recipe_.sign > 0 ? domain_.limit - 1 : 0;
+    // All name one place, as when every token goes to one expert.
+    if (recipe_.style == kLone && recipe_.sign > 0 && !domain_.special)
+      return static_cast<int64_t>(recipe_.spot *
+                                  static_cast<double>(domain_.limit));
     double special = ramp_.empty() ? 0.25 : 0.9 * ramp_[i];
     if (recipe_.style == kLone) special = IsOdd(i) ? 0 : 1;
     if (domain_.special && random_.Chance(special)) return *domain_.special;

@@ -16,6 +16,7 @@
 #include "shardwise/verify/report_setup.h"
 #include "shardwise/verify/shares.h"
 #include "shardwise/verify/shrink.h"
+#include "shardwise/verify/traffic.h"
 
 namespace shardwise {
 namespace {
@@ -78,15 +79,14 @@ class Case {
       verdict.Add(trial_, i, program_.slots[slot].tensor, std::move(one));
       if (verdict.failure) return absl::OkStatus();
     }
-    if (execution.comm_bytes != plan_.comm_bytes()) {
-      const std::vector<int64_t>& received = execution.received_bytes;
-      verdict.failure =
-          Failure{.message = absl::StrCat(
-                      "the run moved ", execution.comm_bytes,
-                      " bytes, but the plan says ", plan_.comm_bytes()),
-                  .rank = static_cast<int>(absl::c_max_element(received) -
-                                           received.begin())};
+    int64_t expected = plan_.comm_bytes();
+    for (const Step& step : program_.steps) {
+      if (step.kind != StepKind::kDispatch) continue;
+      const Values ids =
+          trial_.inputs()[sources_[step.reads[1]].index].value_or(Values());
+      expected += RoutedBytes(program_, step, ids) - step.comm_bytes;
     }
+    verdict.failure = CheckTraffic(execution, expected);
     return absl::OkStatus();
   }
 
@@ -129,6 +129,8 @@ class Case {
     const auto look = [&](int index, const Shards& shards) -> absl::Status {
       if (settled) return absl::OkStatus();
       const Step& step = program_.steps[index];
+      // The kernels show whether they got their rows.
+      if (step.sends_rows()) return absl::OkStatus();
       SW_ASSIGN_OR_RETURN(Comparison one, CompareSlot(step.writes, shards));
       settled = one.failure || Overflowed(step, shards);
       if (settled) failure = std::move(one.failure);

@@ -81,14 +81,15 @@ Step Resized(Step step, const Program& program, bool same_mesh) {
         Router(step.source.shape(), step.source.dtype(), program.mesh, nullptr)
             .Moves(step.source.layout(), step.target.layout())[0]
             .kind;
-  } else if (!same_mesh && Communicates(step.kind)) {
+  } else if (!same_mesh && Communicates(step.kind) &&
+             step.kind != StepKind::kDispatch) {
     const AxisSet wide = program.mesh.wide_axes();
     step.axes = SpannedAxes(step.source.shape(), program.mesh,
                             step.source.layout().Only(wide),
                             step.target.layout().Only(wide));
     if (step.kind == StepKind::kPermute) step.kind = StepKind::kExchange;
   }
-  step.comm_bytes = BytesOf(step);
+  step.comm_bytes = BytesOf(step, program);
   return step;
 }
 

@@ -149,8 +149,24 @@ def sweep(op, device):
 
 
 def sweeps():
-    """A framework's kernels are slow, and have a whole sweep of their own in one process."""
-    return [*(sweep(op, "host") for op in SIX_OPS), sweep("rms_norm", DEVICE)]
+    """A framework's kernels are slow, and have a whole sweep of their own in one process. Its
+    collectives are slow too, so they get the ops that between them use every kind."""
+    ops = SIX_OPS if sw.Device("host").comm == "mpi" else ["matmul", "rms_norm_grad"]
+    return [*(sweep(op, "host") for op in ops), sweep("rms_norm", DEVICE)]
+
+
+def dispatches():
+    """With 7 experts and 9 tokens, so that some ranks have fewer."""
+    shapes = [[9, 4], [9, 2], [9, 2], [7, 6, 4], [7, 4, 3], [9, 4]]
+    specs = [spec(s, "S(0),S(0)", "int64" if i == 1 else "float32") for i, s in enumerate(shapes)]
+    reports = [
+        sw.verify(sw.infer_forward(op, specs[:count], strategy=strategy), device=sw.Device(device))
+        for op, count, strategy, device in [
+            ("experts", 5, "t@e/t@e", DEVICE),
+            ("experts_grad", 6, "f/t@e", "host"),
+        ]
+    ]
+    return [[report.ok, report.coverage["collectives"]["dispatch"]] for report in reports]
 
 
 def run_matmul(device):

@@ -41,16 +41,19 @@ class Job:
 @pytest.fixture(scope="module", params=LAUNCHERS)
 def job(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    return Job(
-        folder, request.param, 4, "reshards", "transfers", "dtypes", "sweeps", "errors", "die"
-    )
+    parts = ["reshards", "transfers", "dtypes", "sweeps", "dispatches", "errors", "die"]
+    return Job(folder, request.param, 4, *parts)
 
 
-def test_six_ops_pass_on_a_2x2_mesh(job):
-    assert len(job["sweeps"]) == 7
+def test_the_core_ops_pass_on_a_2x2_mesh(job):
+    assert len(job["sweeps"]) == (7 if job.launcher == "mpi" else 3)
     for ok, communicator, text in job["sweeps"]:
         assert ok, text
         assert communicator == job.launcher
+
+
+def test_tokens_reach_their_experts_with_the_bytes_that_their_ids_imply(job):
+    assert job["dispatches"] == [[True, 3], [True, 5]]
 
 
 def test_uneven_and_empty_shards_and_their_bytes_match_one_process(job):

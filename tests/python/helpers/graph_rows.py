@@ -305,6 +305,30 @@ def rms_norm(g):
     return [x, *affine, *added * g.chance(0.5)], attrs
 
 
+def experts(g):
+    x, count, width, k = g.pick(dims=[2]), g.size(), g.size(), g.rng.randint(1, 3)
+    tokens, hidden = x.shape
+    stacks = [
+        g.fresh(shape, fit=torch.tanh)
+        for shape in ([count, 2 * width, hidden], [count, hidden, width])
+    ]
+    return [x, g.indices([tokens, k], count), g.shaped([tokens, k]), *stacks], {}
+
+
+def moe_gate_dispatch(g):
+    x, count = g.pick(dims=[2]), g.size()
+    require(x.value.requires_grad)
+    # Steps that no rounding can reorder.
+    logits = g.fresh([x.shape[0], count], fit=lambda values: values.argsort(1).double() / 4)
+    attrs = {"k": g.rng.randint(1, count), "capacity": g.size(), "use_pad": g.chance(0.7)}
+    return [x, logits], attrs
+
+
+def moe_combine(g):
+    x, shape = g.pick(dims=[2]), [g.size(), g.size()]
+    return [x, g.shaped(shape), g.indices(shape, x.shape[0])], {}
+
+
 def embedding(g):
     table = g.pick(dims=[2])
     rows = table.shape[0]
@@ -386,6 +410,9 @@ ROWS = {
     "embedding": embedding,
     "cross_entropy": cross_entropy,
     "rope": rope,
+    "moe_gate_dispatch": moe_gate_dispatch,
+    "moe_combine": moe_combine,
+    "experts": experts,
     "attention": attention,
     **dict.fromkeys(["floor_divide", "remainder"], floored),
     "pow": power,

@@ -140,6 +140,13 @@ def cases():
     yield "layer_norm", [normal(4, 2, 5), normal(2, 5), normal(2, 5)], attrs
     for attrs in [{}, {"padding_idx": -2}]:
         yield "embedding", [np.array([[0, 5, 5], [6, 1, 6]]), normal(7, 4)], attrs
+    for ids in ([[0, 4], [2, 2], [4, 1], [0, 2], [4, 0]], [[3, 3]] * 5):
+        stacks = [normal(5, 6, 4), normal(5, 4, 3)]
+        yield "experts", [normal(5, 4), np.array(ids), normal(5, 2), *stacks], {}
+    yield "moe_gate_dispatch", [normal(7, 3), normal(7, 4)], {"k": 2, "capacity": 3}
+    attrs = {"k": 3, "capacity": 4, "use_pad": False}
+    yield "moe_gate_dispatch", [normal(7, 3), normal(7, 4), normal(4)], attrs
+    yield "moe_combine", [normal(5, 3), normal(3, 2), np.array([[0, 4], [4, 4], [2, 0]])], {}
     labels = np.array([0, 6, -100, 3, 3])
     for kind in ["mean", "sum", "none"]:
         attrs = {"reduction": kind, "label_smoothing": 0.2}

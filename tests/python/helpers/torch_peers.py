@@ -165,6 +165,24 @@ def rope(x, position_ids=None, theta=10000.0, interleaved=False):
     return torch.stack(turned, -1).flatten(3) if interleaved else torch.cat(turned, -1)
 
 
+def experts(x, ids, weights, gate_up, down):
+    gate, up = torch.einsum("th,tkfh->tkf", x, gate_up[ids]).chunk(2, -1)
+    return torch.einsum("tk,tkf,tkhf->th", weights, F.silu(gate) * up, down[ids])
+
+
+def moe_gate_dispatch(x, gate_logits, corr_bias=None, *, k, capacity, use_pad=True):
+    scores = gate_logits if corr_bias is None else gate_logits + corr_bias
+    ids = scores.argsort(stable=True, dim=1, descending=True)[:, :k]
+    hot = F.one_hot(ids.T.flatten(), scores.shape[1])
+    places, ends = (hot.cumsum(0) * hot).sum(1) - 1, hot.sum(0).cumsum(0)
+    firsts = torch.arange(len(ends)) * capacity if use_pad else ends - hot.sum(0)
+    kept, rows = places < capacity, firsts[ids.T.flatten()] + places
+    y = x.new_zeros(len(ends) * capacity if use_pad else len(rows), x.shape[1])
+    y = y.index_add(0, rows[kept], x.repeat(k, 1)[kept])
+    weights = gate_logits.gather(1, ids).where(kept.view(k, -1).T, 0)
+    return y, weights, (rows * kept).view(k, -1).int(), ends, ids.int()
+
+
 def attention(
     q,
     k,
@@ -224,6 +242,9 @@ PEERS = {
     "embedding": F.embedding,
     "cross_entropy": cross_entropy,
     "rope": rope,
+    "moe_gate_dispatch": moe_gate_dispatch,
+    "moe_combine": lambda x, weights, rows: (x[rows] * weights[..., None]).sum(1),
+    "experts": experts,
     "attention": attention,
     "full": lambda shape, fill_value, dtype: torch.full(
         shape, fill_value, dtype=getattr(torch, dtype)

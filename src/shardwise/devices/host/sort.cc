@@ -47,6 +47,8 @@ void SortRows(const KernelCall& call) {
 }
 
 const Tuned kSort("sort", {kNumbers, [](const KernelCall& call) {
+                             if (call.output.dtype() != DType::kInt64)
+                               return Invalid("gives only int64");
                              VisitDType(
                                  call.inputs[0].dtype(),
                                  [&]<typename T>(T) { SortRows<T>(call); });
