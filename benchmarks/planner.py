@@ -48,7 +48,8 @@ def by_highs(
     path: Path, mesh: list[int], cluster: sw.Cluster, step: float, limit: float
 ) -> tuple[float | None, str]:
     """Its seconds, without those of writing the program, and what it found."""
-    resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES, MOST_BYTES))
+    if (limits := resource.getrlimit(resource.RLIMIT_AS))[0] == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES, limits[1]))
     try:
         # It has one peak of memory to keep to, so its problem is if anything easier.
         program = Program(sw._core.StepProblem(sw.load(path).on(sw.Mesh(mesh)), cluster))

@@ -182,6 +182,7 @@ const Family kOps(
     "Experts", {Entry("experts", "x ids weights gate_up down", "out", Experts)
                     .Grad("x ids weights gate_up down out_grad",
                           "x_grad weights_grad gate_up_grad down_grad", Experts)
+                    .Paddle("")
                     .Note("See [Experts](experts.md).")});
 
 }  // namespace

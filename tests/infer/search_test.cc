@@ -9,6 +9,7 @@
 #include <tuple>
 #include <vector>
 
+#include "shardwise/infer/dispatch.h"
 #include "shardwise/infer/infer.h"
 #include "shardwise/io/request_json.h"
 #include "shardwise/reshard/route.h"
@@ -194,16 +195,22 @@ std::vector<Strategy> StrategiesWhere(const StrategySpace& space,
 
 double ForwardPrice(const Problem& problem, const Strategy& strategy) {
   const auto& [space, inputs, outputs, cost] = problem;
+  const Dispatch dispatch(space, strategy);
   double price = 0;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const int id = problem.declaration().inputs[i];
     if (const auto& spec = inputs[i]) {
-      price +=
-          problem.Price(id, spec->layout(), space.Used(strategy, id)) +
-          problem.Price(id, space.Used(strategy, id), space.Read(strategy, id));
+      price += problem.Price(id, spec->layout(), space.Used(strategy, id)) +
+               (dispatch.Moves(id) ? dispatch.Price(id, problem.cost_model())
+                                   : problem.Price(id, space.Used(strategy, id),
+                                                   space.Read(strategy, id)));
     }
   }
   for (const Stage& stage : problem.declaration().stages) {
+    if (dispatch.Moves(stage.output)) {
+      price += dispatch.Price(stage.output, problem.cost_model());
+      continue;
+    }
     const Shape shape = space.ShapeOf(strategy, stage.output);
     price += Router(shape, problem.declaration().tensors[stage.output].dtype,
                     space.mesh(), problem.cost_model())

@@ -69,9 +69,9 @@ def table(m, k, v):
     yield "cross_entropy", [x, labels], {"reduction": "none"}
     yield "cross_entropy", [[k, m], ([k], "int64")], {}
     yield "cross_entropy", [x, labels, [k]], {"reduction": "sum", "label_smoothing": 0.1}
-    yield "experts", [x, ([m, m], "int64"), [m, m], [v, 2 * m, k], [v, k, m]], {}
-    yield "moe_gate_dispatch", [x, [m, v]], {"k": 1, "capacity": 2}
-    yield "moe_combine", [[v, k], [m, m], ([m, m], "int64")], {}
+    yield "experts", [x, ([m, m], "int64"), [m, m], [4, 2 * m, k], [4, k, m]], {}
+    yield "moe_gate_dispatch", [x, [m, 3]], {"k": 2, "capacity": 1 + m // 3}
+    yield "moe_combine", [[m + 2, k], [m, m], ([m, m], "int64")], {}
     yield "rope", [[1, k, m, 2]], {}
     yield "attention", [[1, m, m, 2], [1, k, 1, 2], [1, k, 1, 2]], {}
     yield "attention", [[m, m, m, 2]] * 3, {"causal": True}

@@ -166,8 +166,9 @@ class Oracle:
             elif (self.forward.op, name) in NEVER_NEGATIVE:
                 known[name] = abs(known[name])
             elif name == "ids":
-                known[name] = self.rng.integers(specs["table"].shape[0], size=spec.shape)
-            elif name.startswith("ind") or self.forward.op == "one_hot":
+                stack = specs.get("table") or specs["down"]
+                known[name] = self.rng.integers(stack.shape[0], size=spec.shape)
+            elif name.startswith(("ind", "scatter_index")) or self.forward.op == "one_hot":
                 limit = self.attrs.get("num_classes") or next(iter(specs.values())).shape[0]
                 known[name] = self.rng.integers(limit, size=spec.shape)
             elif name == "labels":
@@ -187,7 +188,9 @@ class Oracle:
     def compute(self, arrays, shapes):
         """The plain op on whole tensors or on shards. A shape attribute follows `shapes`."""
         given = {name: torch.tensor(a) for name, a in zip(self.inputs, arrays, strict=True)}
-        grads = [tensor for name, tensor in given.items() if name.startswith("out_grad")]
+        grads = [
+            tensor for name, tensor in given.items() if name.startswith(("out_grad", "y_grad"))
+        ]
         attrs = self.attrs
         if "shape" in attrs:
             attrs = {"shape": grads[0].shape if grads else shapes[0]}
@@ -202,6 +205,16 @@ class Oracle:
             if grads[0].shape[-1] != attrs["k"]:
                 raise IndexError("k is an attribute")
             results = [torch.zeros(shapes[0]).double().scatter_add(-1, given["indices"], *grads)]
+        elif self.op == "moe_gate_dispatch_grad":
+            ids = given["expert_id"].long()
+            x, logits = (torch.zeros(shape).double() for shape in shapes)
+            logits = logits.scatter(
+                1, ids, torch.arange(ids.shape[1], 0, -1.0).double().expand_as(ids)
+            )
+            grads.append(given["combine_weights_grad"])
+            results = pull_back(
+                lambda *x: call_in_float64(self.forward.op, x, attrs)[:2], [x, logits], grads
+            )
         elif self.op in FROM_SAVED:
             results = FROM_SAVED[self.op](**given, **attrs)
         else:

@@ -27,6 +27,7 @@ SCALES = {
 WITH_OFFSETS = {"mean", "embedding", "rope", "attention", "cross_entropy", "dropout", "one_hot"}
 WITH_OFFSETS |= {"tile", "pad", "roll", "tril", "triu", "cumsum", "topk", "gather", "index_select"}
 WITH_OFFSETS |= {"take_along_axis", "put_along_axis", "scatter", "index_put"}
+WITH_OFFSETS |= {"experts", "moe_gate_dispatch", "moe_combine"}
 STRATEGY, INNER = "a strategy", "drop the inner reductions"
 
 

@@ -43,8 +43,9 @@ void Experts(ReferenceCall& call) {
       }
       const double open = 1 / (1 + std::exp(-gate));
       const double value = gate * open * up;
-      const double slope =
-          open * (1 + call.Noise() + gate / (1 + std::exp(gate)));
+      const double decay = std::exp(-std::abs(gate));
+      const double slope = open * (1 + call.Noise()) +
+                           gate * decay / ((1 + decay) * (1 + decay));
       const double gate_grad = weight * back * up * slope;
       const double up_grad = weight * back * gate * open;
       weights_grad.data[i] += back * value;
