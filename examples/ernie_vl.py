@@ -75,7 +75,7 @@ class Ernie:
         return self.call("layer_norm", name, x, *affine, epsilon=1e-6)
 
     def turns(self, name: str, count: int, width: int) -> list[sw.GraphTensor]:
-        """Rope's cosines, and its sines with their signs, for the places of a sample or an image."""
+        """Rope's cosines and signed sines, for the places of a sample or an image."""
         shape, dtype = [count, 1, width], self.job.dtype
         return [self.graph.buffer(f"{name}.{part}", shape, dtype=dtype) for part in ("cos", "sin")]
 
