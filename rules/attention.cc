@@ -9,6 +9,10 @@
 namespace shardwise::attention_rules {
 namespace {
 
+using Ints = std::vector<int64_t>;
+
+constexpr absl::string_view kRanges = "startend_row_indices";
+
 // How far after a query the keys that it sees may lie, at least and at most.
 Band Visible(const Attrs& attrs, int64_t queries, int64_t keys) {
   const auto own = static_cast<double>(
@@ -16,13 +20,22 @@ Band Visible(const Attrs& attrs, int64_t queries, int64_t keys) {
   auto reach = static_cast<double>(queries) + static_cast<double>(keys);
   if (const auto* window = FindAttr<int64_t>(attrs, "window"))
     reach = std::min(reach, static_cast<double>(*window - 1));
-  return {.low = own - reach,
-          .high = GetAttr<bool>(attrs, "causal") ? own : own + reach};
+  Band band{.low = own - reach, .high = own + reach};
+  if (const auto sides = GetAttr<Ints>(attrs, "window_size"); !sides.empty()) {
+    band.low = own - std::min(reach, static_cast<double>(sides.front()));
+    band.high = own + std::min(reach, static_cast<double>(sides.back()));
+  }
+  if (GetAttr<bool>(attrs, "causal")) band.high = own;
+  return band;
+}
+
+bool HasWindow(const Attrs& attrs) {
+  return FindAttr<int64_t>(attrs, "window") != nullptr ||
+         FindAttr<Ints>(attrs, "window_size") != nullptr;
 }
 
 bool IsBanded(const Attrs& attrs) {
-  return GetAttr<bool>(attrs, "causal") ||
-         FindAttr<int64_t>(attrs, "window") != nullptr;
+  return GetAttr<bool>(attrs, "causal") || HasWindow(attrs);
 }
 
 // One rank's attention, with keys and values repeated for each query head.
@@ -32,7 +45,7 @@ class Scores {
     scores_ = s.Product(s[0], keys_, s.label(0, 3).set()) * s.Constant(0);
     const Expr mask = s.input("attn_mask");
     const bool adds = IsFloat(mask.type());
-    Expr seen = adds ? Expr() : mask;
+    Expr seen = (adds ? Expr() : mask) && OutsideRanges();
     if (IsBanded(s.attrs())) {
       const Band band = Visible(s.attrs(), queries_.size, t_.size);
       const Expr ahead = s_.Position({t_}) - s_.Position({queries_});
@@ -74,6 +87,25 @@ class Scores {
   // A hidden key has no weight, even in a row that sees none.
   static Expr Below(const Expr& score, const Expr& max) {
     return Select(score == Identity(Reduce::kMax), 0, Exp(score - max));
+  }
+
+  // Each key has one or two ranges of queries from which it is hidden. A range
+  // may be open at its far end.
+  Expr OutsideRanges() {
+    const int input = s_.Find(kRanges);
+    if (!s_[input].present()) return {};
+    const Label ends = s_.label(input, 3);
+    const auto end = [&](int i) {
+      const Expr own = s_.At(s_[input], {ends}, i);
+      return (own.labels() & kv_heads_.set()) != 0 ? s_.Gather(own, KvHead())
+                                                   : own;
+    };
+    const Expr row = s_.Position({queries_});
+    if (ends.size == 1) return row < end(0);
+    if (ends.size == 2 && !s_.attr<bool>("causal"))
+      return row < end(0) && row >= end(1);
+    const Expr below = row < end(0) || row >= end(1);
+    return ends.size == 2 ? below : below && (row < end(2) || row >= end(3));
   }
 
   Expr Weights() {
@@ -165,6 +197,25 @@ bool HasHeads(Rule& r) {
   return r.ok();
 }
 
+// They have a head for each query's, for each key's, or one for all.
+Tensor Ranges(Rule& r, const Dims& b, const Dims& heads, const Dims& h,
+              const Dims& t) {
+  const Shape& shape = r.shape(kRanges);
+  const int64_t least = r.attr<bool>("causal") ? 1 : 2;
+  if (shape.size() != 4 || (shape[3] != least && shape[3] != 2 * least)) {
+    r.Fail(kRanges, " has shape ", ShapeText(shape),
+           ", but must be [batch, heads, seq_k, ", least, " or ", 2 * least,
+           "]");
+    return {};
+  }
+  const Dims own = shape[1] == 1            ? Unsplit(1)
+                   : shape[1] == r.Count(h) ? h
+                                            : heads;
+  const Tensor ranges = r.Input(kRanges, b + own + t + Unsplit(shape[3]));
+  r.RequireIndex(ranges);
+  return ranges;
+}
+
 // Splitting h gives a rank whole groups of query heads with their keys and
 // values. Splitting g cuts the query heads anywhere and leaves k and v whole,
 // which serves an axis that does not divide the kv heads. The gradient computes
@@ -190,21 +241,29 @@ void Attention(Rule& r) {
           ? r.Input("attn_mask",
                     r.BroadcastFrom("attn_mask", r.shape("attn_mask"),
                                     b + heads + s + t))
-          : Tensor();
+      : r.Has(kRanges) ? Ranges(r, b, heads, h, t)
+                       : Tensor();
   r.RequireFloat(q);
   r.SameDType({q, k, v, grad});
-  const bool adds_mask = mask && r.dtype("attn_mask") != DType::kBool;
+  const bool adds_mask =
+      r.Has("attn_mask") && r.dtype("attn_mask") != DType::kBool;
   if (adds_mask) r.RequireFloat(mask);
   const auto* window = FindAttr<int64_t>(r.attrs(), "window");
   if (window != nullptr && *window < 1)
     return r.Fail("window is ", *window, ", but must be positive");
+  if (const auto* sides = FindAttr<Ints>(r.attrs(), "window_size")) {
+    if (sides->empty() || sides->size() > 2 || std::ranges::min(*sides) < 0)
+      return r.Fail("window_size is ", ShapeText(*sides),
+                    ", but must be one or two numbers, none negative");
+    r.Reaches(s + t, std::ranges::max(*sides));
+  }
   DeclareDrops(r, "dropout_p");
 
   const auto width = static_cast<double>(std::max<int64_t>(r.Count(d), 1));
   const auto out_width = static_cast<double>(std::max<int64_t>(r.Count(e), 1));
   const auto* scale = FindAttr<double>(r.attrs(), "scale");
   Band band = Visible(r.attrs(), r.Count(s), r.Count(t));
-  const bool is_plain = !mask && window == nullptr &&
+  const bool is_plain = !mask && !HasWindow(r.attrs()) &&
                         DropRate(r.attrs(), "dropout_p") == 0 &&
                         (!IsBanded(r.attrs()) || band.high == 0);
   if (IsBanded(r.attrs()))
@@ -287,6 +346,24 @@ const Family kOps(
             .Paddle("flash_attention flash_attn")
             .Note("q's heads are a multiple of k's and v's. `scale` is 1 / "
                   "sqrt(head_dim) by default."),
+        Entry("flashmask_attention", "q k v startend_row_indices?", "out",
+              Attention,
+              {{.name = "causal", .fallback = false},
+               {.name = "scale",
+                .type = AttrType::kFloat,
+                .aliases = {"softmax_scale"}},
+               {"window_size", AttrType::kInts},
+               {.name = "align_to_last_key", .fallback = true},
+               {.name = "dropout_p",
+                .type = AttrType::kFloat,
+                .fallback = 0.0,
+                .aliases = {"dropout"}},
+               TrainingAttr(),
+               SeedAttr()})
+            .GradWith("", "q k v out_grad startend_row_indices?",
+                      "q_grad k_grad v_grad", Attention)
+            .Note("`attention`, in which each key is hidden from ranges of "
+                  "queries."),
     });
 
 }  // namespace

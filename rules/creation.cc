@@ -10,14 +10,6 @@ namespace {
 using Ints = std::vector<int64_t>;
 using Floats = std::vector<double>;
 
-// They are part of every document that holds the op.
-constexpr int64_t kMostValues = int64_t{1} << 24;
-
-DType DTypeOr(Rule& r, DType fallback) {
-  const auto* name = FindAttr<std::string>(r.attrs(), "dtype");
-  return name != nullptr ? ParseDType(*name).value_or(fallback) : fallback;
-}
-
 StageBuilder Make(Rule& r, const Shape& shape, DType dtype) {
   const absl::Status fits = CheckShape(shape, dtype);
   if (!fits.ok()) r.Fail("out: ", fits.message());
@@ -31,7 +23,7 @@ const Kernel kFull("full", [](Scope& s) { return s.Scalar("fill_value"); });
 
 void Full(Rule& r) {
   const bool is_flag = FindAttr<bool>(r.attrs(), "fill_value") != nullptr;
-  const DType dtype = DTypeOr(r, is_flag ? DType::kBool : DType::kFloat32);
+  const DType dtype = r.DTypeOr(is_flag ? DType::kBool : DType::kFloat32);
   r.RequireHeld("fill_value", dtype);
   StageBuilder out = Make(r, r.ShapeAttr("shape"), dtype);
   if (!IsFinite(r.attr<double>("fill_value"), dtype)) out.Diverges();
@@ -71,7 +63,7 @@ void Arange(Rule& r) {
   };
   const bool has_float =
       is_float("start") || is_float("end") || is_float("step");
-  const DType dtype = DTypeOr(r, has_float ? DType::kFloat32 : DType::kInt64);
+  const DType dtype = r.DTypeOr(has_float ? DType::kFloat32 : DType::kInt64);
   const auto [start, end, step] = StepsOf(r.attrs());
   if (!std::isfinite(end.real - start.real) || !std::isfinite(step.real) ||
       step.real == 0)
@@ -158,11 +150,11 @@ void AssignValue(Rule& r) {
   if (count != NumElements(shape))
     return r.Fail("values has ", count, " numbers, but shape ",
                   ShapeText(shape), " has ", NumElements(shape), " elements");
-  if (count > kMostValues)
+  if (count > kMaxConstantValues)
     return r.Fail("values has ", count, " numbers, past the limit of ",
-                  kMostValues, "; make the tensor an input");
+                  kMaxConstantValues, "; make the tensor an input");
   const DType dtype =
-      DTypeOr(r, ints != nullptr ? DType::kInt64 : DType::kFloat32);
+      r.DTypeOr(ints != nullptr ? DType::kInt64 : DType::kFloat32);
   r.RequireHeld("values", dtype);
   StageBuilder out = Make(r, shape, dtype);
   const auto is_finite = [&](double value) { return IsFinite(value, dtype); };

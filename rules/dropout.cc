@@ -35,7 +35,11 @@ Expr RandomBits(const Expr& counter, int64_t key) {
   return upper(x * x + second);
 }
 
-const Kernel kDropout("dropout", [](Scope& s, Expr x) {
+Expr RandomBits(Scope& s, absl::Span<const Label> labels) {
+  return RandomBits(s.Position(labels), KeyFor(s.attr<int64_t>(kSeed)));
+}
+
+Expr Dropped(Scope& s, const Expr& x) {
   const auto* axes = FindAttr<std::vector<int64_t>>(s.attrs(), "axis");
   const auto num_dims = std::ssize(s.labels(0));
   Labels labels;
@@ -47,6 +51,11 @@ const Kernel kDropout("dropout", [](Scope& s, Expr x) {
   }
   return Select(IsKept(s, DropRate(s.attrs(), "p"), labels), x * s.Constant(0),
                 0);
+}
+
+const Kernel kDropout("dropout", Dropped);
+const Kernel kDropoutAdd("dropout_add", [](Scope& s, Expr x, Expr y) {
+  return Dropped(s, x) + y;
 });
 
 // The gradient draws the mask again.
@@ -61,28 +70,71 @@ void Dropout(Rule& r) {
                            ? Upscale(DropRate(r.attrs(), "p"))
                        : r.attr<bool>("training") ? 1
                                                   : 1 - r.attr<double>("p");
-  r.Stage(kDropout, {x}, r.Has("x") ? "out" : "x_grad", dims)
+  const Tensor y = r.Input("y", dims);
+  r.SameDType({x, y});
+  (y ? r.Stage(kDropoutAdd, {x, y}, "out", dims)
+     : r.Stage(kDropout, {x}, r.Has("x") ? "out" : "x_grad", dims))
       .Constants({scale})
-      .Terms({{x}});
+      .Terms({{x}, {y}});
+  if (r.op() == "fused_dropout_add_grad")
+    r.Stage("copy", {x}, "y_grad", dims).Terms({{x}}).Views();
 }
 
+// float32 holds 24 of the bits, so every dtype compares them exactly.
+const Kernel kBernoulli("bernoulli", [](Scope& s, Expr x) {
+  if (x.present() && s.Largest(!(x >= 0 && x <= 1)) > 0)
+    s.Fail("x holds a chance that is not from 0 to 1");
+  const Expr bits = RandomBits(s, s.labels(Scope::kResult)) >> 8;
+  return x.present() ? bits < x * 0x1p24
+                     : bits < Given(std::ceil(s.attr<double>("p") * 0x1p24));
+});
+
+void Bernoulli(Rule& r) {
+  const Dims dims = r.Factors("d", r.num_dims("x"));
+  const auto* p = FindAttr<double>(r.attrs(), "p");
+  if (p != nullptr && (*p < 0 || *p > 1))
+    r.Fail("p is ", *p, ", but must be from 0 to 1");
+  const Tensor x = p != nullptr ? r.ShapeInput("x", dims) : r.Input("x", dims);
+  r.RequireFloat(x);
+  r.Draws();
+  r.Stage(kBernoulli, {p != nullptr ? Tensor() : x}, "out", dims)
+      .As(r.dtype("x"));
+}
+
+const AttrDef kRate{"p", AttrType::kFloat, 0.5};
+const AttrDef kMode{.name = "mode",
+                    .type = AttrType::kString,
+                    .fallback = "upscale_in_train",
+                    .choices = {"upscale_in_train", "downscale_in_infer"}};
+
 const Family kOps(
-    "Elementwise ops",
+    "Random numbers",
     {
         Entry("dropout", "x", "out", Dropout,
-              {{"p", AttrType::kFloat, 0.5},
+              {kRate,
                {"axis", AttrType::kInts},
                TrainingAttr(),
-               {.name = "mode",
-                .type = AttrType::kString,
-                .fallback = "upscale_in_train",
-                .choices = {"upscale_in_train", "downscale_in_infer"}},
+               kMode,
                SeedAttr()})
             .GradWith("", "out_grad", "x_grad", Dropout)
             .ATen("dropout.default")
-            .Note("The mask is the same in every layout. With `axis` it varies "
-                  "along those dims alone. A partial sum passes."),
+            .Note("With `axis` the mask varies along those dims alone. A "
+                  "partial sum passes."),
+        Entry("fused_dropout_add", "x y", "out", Dropout,
+              {kRate, TrainingAttr(), kMode, SeedAttr()})
+            .GradWith("", "out_grad", "x_grad y_grad", Dropout)
+            .Note("`dropout(x) + y`. A partial sum passes through both."),
+        Entry("bernoulli", "x", "out", Bernoulli,
+              {{"p", AttrType::kFloat}, SeedAttr()})
+            .Detached("out")
+            .ATen("bernoulli.default")
+            .Note("1 with the chance x, or `p`, and else 0."),
     });
+
+const Refusal kPoisson(
+    "poisson",
+    "its draws are rejected by comparing rounded values, so devices would not "
+    "agree on them; draw it outside the graph");
 
 }  // namespace
 }  // namespace dropout_rules
@@ -100,8 +152,7 @@ void DeclareDrops(Rule& r, absl::string_view name) {
 
 Expr IsKept(Scope& s, double rate, absl::Span<const Label> labels) {
   if (rate == 0) return {};
-  const int64_t key = dropout_rules::KeyFor(s.attr<int64_t>(kSeed));
-  return dropout_rules::RandomBits(s.Position(labels), key) >=
+  return dropout_rules::RandomBits(s, labels) >=
          Given(std::ceil(rate * 0x1p32));
 }
 

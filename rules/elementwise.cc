@@ -79,6 +79,37 @@ void AddGrad(Rule& r) {
   if (!adds) y_grad.Constants({-1, 0});
 }
 
+// A few terms at a time, as many as one loop reads.
+const Kernel kAddAll("add_n", [](Scope& s) {
+  Expr sum = s[0];
+  for (int i = 1; i < s.num_inputs(); ++i)
+    sum = (i % 4 == 0 ? s.Keep(sum) : sum) + s[i];
+  return sum;
+});
+
+void AddAll(Rule& r) {
+  const Dims dims = r.Factors("d", r.num_dims("x0"));
+  std::vector<Tensor> terms;
+  for (int i = 0; i < r.num_inputs(); ++i) {
+    terms.push_back(r.Input(absl::StrCat("x", i), dims));
+    r.SameDType({terms[0], terms[i]});
+  }
+  r.RequireNumber(terms[0]);
+  StageBuilder out = r.Stage(kAddAll, terms, "out", dims);
+  for (const Tensor term : terms) out.Term({term});
+}
+
+void AddAllGrad(Rule& r) {
+  const auto [grad, dims] = LoneOutGrad(r);
+  const auto count = r.attr<int64_t>("num");
+  if (count < 1 || count > kMaxOperands)
+    return r.Fail("num is ", count, "; use 1 to ", kMaxOperands);
+  for (int i = 0; i < count; ++i)
+    r.Stage("copy", {grad}, absl::StrCat("x_grad", i), dims)
+        .Terms({{grad}})
+        .Views();
+}
+
 const Kernel kMultiply("multiply", [](Expr x, Expr y) { return x * y; });
 
 void Multiply(Rule& r) {
@@ -213,12 +244,60 @@ void Scale(Rule& r) {
   }
 }
 
+const Kernel kDivScale("div_scale",
+                       [](Scope& s, Expr x) { return x / s.Scalar("scale"); });
+
+void DivScale(Rule& r) {
+  const auto [x, dims, dtype, result] = SingleInput(r);
+  r.RequireFloat(x);
+  const auto scale = r.attr<double>("scale");
+  if (scale == 0) return r.Fail("scale must not be 0");
+  // The planner reads from the constant whether it enlarges a term.
+  r.Stage(kDivScale, {x}, result, dims).Constants({1 / scale}).Terms({{x}});
+}
+
+const Kernel kSmooth("label_smooth", [](Scope& s, Expr label, Expr prior) {
+  return label * (1 - s.Constant(0)) + prior * s.Constant(1);
+});
+
+void LabelSmooth(Rule& r) {
+  const absl::string_view name = r.Has("label") ? "label" : "out_grad";
+  if (r.num_dims(name) == 0)
+    return r.Fail(name, " is a scalar, but needs at least 1 dim");
+  const Dims classes = r.Factor("c");
+  const Dims dims = r.Factors("d", r.num_dims(name) - 1) + classes;
+  const Tensor label = r.Input(name, dims);
+  const Dims row =
+      r.num_dims("prior_dist") == 2 ? Unsplit(1) + classes : classes;
+  const Tensor prior = r.Input("prior_dist", row);
+  r.RequireFloat(label);
+  r.SameDType({label, prior});
+  const auto epsilon = r.attr<double>("epsilon");
+  if (epsilon < 0 || epsilon > 1)
+    r.Fail("epsilon is ", epsilon, ", but must be from 0 to 1");
+  if (name == "out_grad") {
+    r.Stage(kScale, {label}, "label_grad", dims)
+        .Constants({1 - epsilon, 0})
+        .Terms({{label}});
+    if (prior)
+      r.Stage(kScale, {label}, "prior_dist_grad", row)
+          .Constants({epsilon, 0})
+          .Terms({{label}});
+    return;
+  }
+  const auto count =
+      static_cast<double>(prior ? 1 : std::max<int64_t>(r.Count(classes), 1));
+  StageBuilder out = r.Stage(kSmooth, {label, prior}, "out", dims);
+  out.Constants({epsilon, epsilon / count});
+  if (prior) out.Terms({{label}, {prior}});
+}
+
 const Kernel kCopy("copy", [](Expr x) { return x; });
 
 // Any cast but a widening one would round or wrap each term on its own.
 void Cast(Rule& r) {
   const auto [x, dims, from, result] = SingleInput(r);
-  const DType to = ParseDType(r.attr<std::string>("dtype")).value_or(from);
+  const DType to = r.DTypeOr(from);
   StageBuilder out = r.Stage(kCopy, {x}, result, dims).As(to);
   if (from == to) {
     out.Terms({{x}}).Moves();
@@ -338,6 +417,27 @@ const Family kOps(
             .Grad("out_grad", "x_grad", Scale, {kFactor})
             .Note("`x * scale + bias`, on numbers. On integers both must be "
                   "whole. A partial sum passes without a bias."),
+        Entry("div_scale", "x", "out", DivScale, {kFactor})
+            .GradWith("", "out_grad", "x_grad", DivScale)
+            .Note("`x / scale`. A partial sum passes."),
+        Entry("add_n", "x*", "out", AddAll)
+            .Grad("out_grad", "x_grad*", AddAllGrad,
+                  {{.name = "num", .type = AttrType::kInt, .required = true}})
+            .Wired([](const OpCall& call, Gradient& gradient) {
+              gradient.attrs = {{"num", std::ssize(call.declaration.inputs)}};
+            })
+            .Note("Numbers of one shape. A partial sum passes through all."),
+        Entry("label_smooth", "label prior_dist?", "out", LabelSmooth,
+              {{"epsilon", AttrType::kFloat, 0.1}})
+            .GradWith("", "prior_dist? out_grad", "label_grad prior_dist_grad?",
+                      LabelSmooth)
+            .Note("Mixes in `epsilon` of prior_dist, which is even over the "
+                  "last dim by default."),
+        Entry("assign", "x", "out", Cast)
+            .Grad("out_grad", "x_grad", Cast)
+            .ATen("clone.default")
+            .Also("share_data")
+            .Note("A copy, of any dtype. Any partial passes."),
         Entry("cast", "x", "out", Cast, {kDType})
             .GradWith("", "out_grad", "x_grad", Cast)
             .Wired(CastGradient)

@@ -56,14 +56,57 @@ void EmbeddingGrad(Rule& r) {
       .Flops(0);
 }
 
-const AttrDef kPadding{.name = "padding_idx", .type = AttrType::kInt};
-const Family kOps("Vocabularies", {
-                                      Entry("embedding", "ids table", "out",
-                                            Embedding, {kPadding})
-                                          .GradWith("table", "ids out_grad",
-                                                    "table_grad", EmbeddingGrad)
-                                          .ATen("embedding.default"),
-                                  });
+// The rows that ids name in a table that is itself part of a vocabulary.
+Picks RowsInPart(Scope& s, int table) {
+  if (const auto all = s.attr<int64_t>("vocab_size"); all >= 0)
+    s.RequireWithin(1, {0, all});
+  return {
+      {s.label(table, 0), Cast(s[1], DType::kInt64) - s.Scalar("start_index")}};
+}
+
+const Kernel kPartLookup("part_lookup", [](Scope& s) {
+  return s.Gather(s[0], RowsInPart(s, 0));
+});
+const Kernel kPartLookupGrad("part_lookup_grad", [](Scope& s) {
+  return s.Scatter(Reduce::kSum, s[0], RowsInPart(s, Scope::kResult));
+});
+
+void PartEmbedding(Rule& r) {
+  const bool forward = r.Has("weight");
+  const Shape shape = forward ? r.shape("weight") : r.ShapeAttr("weight_shape");
+  if (shape.size() != 2)
+    return r.Fail("weight has shape ", ShapeText(shape),
+                  ", but must have 2 dims");
+  if (r.attr<int64_t>("start_index") < 0)
+    r.Fail("start_index cannot be negative");
+  const Dims b = r.Factors("b", r.num_dims("x"));
+  const Dims v = r.Factor("v", shape[0]);
+  const Dims h = r.Factor("h", shape[1]);
+  const Tensor values =
+      forward ? r.Input("weight", v + h) : r.Input("out_grad", b + h);
+  const Tensor ids = r.Input("x", b);
+  r.RequireIndex(ids);
+  r.RequireFloat(values);
+  (forward ? r.Stage(kPartLookup, {values, ids}, "out", b + h)
+           : r.Stage(kPartLookupGrad, {values, ids}, "weight_grad", v + h))
+      .Terms({{values}})
+      .Flops(0);
+}
+
+const Family kOps(
+    "Vocabularies",
+    {
+        Entry("embedding", "ids table", "out", Embedding,
+              {{"padding_idx", AttrType::kInt}})
+            .GradWith("table", "ids out_grad", "table_grad", EmbeddingGrad)
+            .ATen("embedding.default"),
+        Entry("c_embedding", "weight x", "out", PartEmbedding,
+              {{"start_index", AttrType::kInt, int64_t{0}},
+               {"vocab_size", AttrType::kInt, int64_t{-1}}})
+            .GradWith("weight", "x out_grad", "weight_grad", PartEmbedding)
+            .Note("weight has the rows from `start_index` on, and other ids "
+                  "give zeros."),
+    });
 
 }  // namespace
 }  // namespace shardwise::embedding_rules

@@ -2,9 +2,44 @@
 #ifndef SHARDWISE_RULES_FORMULAS_H_
 #define SHARDWISE_RULES_FORMULAS_H_
 
+#include <numbers>
+
 #include "shardwise/rule/expr.h"
 
 namespace shardwise {
+
+// Highest power first.
+template <typename Powers>
+Expr Polynomial(const Expr& x, const Powers& powers) {
+  Expr sum;
+  for (const double power : powers)
+    sum = sum.present() ? sum * x + power : Expr(power);
+  return sum;
+}
+
+// One number for float64, and the other for float32.
+inline int ByWidth(const Expr& x, int wide, int narrow) {
+  return x.type() == DType::kFloat64 ? wide : narrow;
+}
+
+// A distribution's function and its density. Past 64 both are constant.
+struct Bell {
+  Expr phi;
+  Expr slope;
+};
+
+inline constexpr double kInvSqrtTwoPi =
+    std::numbers::inv_sqrtpi / std::numbers::sqrt2;
+
+// The standard normal one, from exp alone: the XPU has no erf.
+Bell Normal(const Expr& x);
+Expr Erf(const Expr& x);
+Expr Expm1(const Expr& x);
+
+// `size` with the sign of x, for an odd function.
+inline Expr Signed(const Expr& x, const Expr& size) {
+  return Select(x < 0, -size, size);
+}
 
 inline Expr Sigmoid(const Expr& x) { return 1 / (1 + Exp(-x)); }
 

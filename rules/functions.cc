@@ -1,43 +1,12 @@
-// Activations and other functions of one element, an entry each.
+// The common activations and functions of one element, an entry each.
 #include <cmath>
 #include <numbers>
 
 #include "rules/formulas.h"
 #include "shardwise/rule/entry.h"
-#include "shardwise/rule/normal_tail.h"
 
 namespace shardwise::functions_rules {
 namespace {
-
-// Highest power first.
-template <typename Powers>
-Expr Polynomial(const Expr& x, const Powers& powers) {
-  Expr sum;
-  for (const double power : powers)
-    sum = sum.present() ? sum * x + power : Expr(power);
-  return sum;
-}
-
-// A distribution's function and its density. Past 64 both are constant.
-struct Bell {
-  Expr phi;
-  Expr slope;
-};
-
-constexpr double kInvSqrtTwoPi = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
-
-// The standard normal one, from exp alone: the XPU has no erf.
-Bell Normal(const Expr& x) {
-  const Expr a = Min(Abs(x), 64);
-  const Expr scale = 1 / (a + 4);
-  const Expr u = (a - 4) * scale;
-  const Expr bell = Exp(a * a * -0.5);
-  const Expr tail =
-      bell * scale *
-      (x.type() == DType::kFloat64 ? Polynomial(u, kNormalTail64)
-                                   : Polynomial(u, kNormalTail32));
-  return {Select(x < 0, tail, 1 - tail), bell * kInvSqrtTwoPi};
-}
 
 // (1 + tanh(z)) / 2 as the logistic function of 2z, which does not cancel.
 Bell NearlyNormal(const Expr& x) {
@@ -72,16 +41,6 @@ void DeclareGelu(Rule& r) {
        : r.Stage(kernel, {x}, "out", dims);
 }
 
-// Near 0 the distribution's function would cancel, so there it is a series.
-Expr Erf(const Expr& x) {
-  std::vector<double> powers;
-  double factor = 2 * std::numbers::inv_sqrtpi;
-  for (int n = 0; n < (x.type() == DType::kFloat64 ? 13 : 7); factor /= -++n)
-    powers.insert(powers.begin(), factor / (2 * n + 1));
-  return Select(Abs(x) < 0.5, x * Polynomial(x * x, powers),
-                2 * Normal(x * std::numbers::sqrt2).phi - 1);
-}
-
 Expr Softplus(Scope& s, const Expr& x) {
   const Expr z = x * s.Scalar("beta");
   return Select(z > s.Scalar("threshold"), x,
@@ -105,6 +64,19 @@ void CheckBounds(Rule& r) {
     r.Fail("min must not be above max, and neither may be NaN");
 }
 
+// Whole powers of the base come out exactly.
+Entry Logarithm(const std::string& name, double base) {
+  const auto value = [base](Expr x) {
+    const Expr nearly = Log(x) * (1 / std::log(base));
+    const Expr whole = Floor(nearly + 0.5);
+    return Select(Pow(base, whole) == x, whole, nearly);
+  };
+  return Pointwise(name, value)
+      .Slope([base](Expr x) { return 1 / std::log(base) / x; })
+      .Diverges()
+      .ATen(name + ".default");
+}
+
 const Family kOps(
     "Elementwise ops",
     {
@@ -121,6 +93,7 @@ const Family kOps(
             .Note("`approximate` gives the tanh form."),
         Pointwise("silu", [](Expr x) { return x * Sigmoid(x); })
             .Slope(SiluSlope)
+            .Also("swish")
             .ATen("silu.default"),
         Pointwise("sigmoid", Sigmoid)
             .Slope(SigmoidSlope)
@@ -129,6 +102,17 @@ const Family kOps(
         Pointwise("tanh", expr::Tanh).Rising().ATen("tanh.default"),
         Pointwise("exp", expr::Exp).Rising().Diverges().ATen("exp.default"),
         Pointwise("log", expr::Log).Diverges().ATen("log.default"),
+        Pointwise("expm1", Expm1)
+            .Slope(expr::Exp)
+            .Rising()
+            .Diverges()
+            .ATen("expm1.default"),
+        Pointwise("log1p", expr::Log1p).Diverges().ATen("log1p.default"),
+        Logarithm("log2", 2),
+        Logarithm("log10", 10),
+        Pointwise("reciprocal", [](Expr x) { return 1 / x; })
+            .Diverges()
+            .ATen("reciprocal.default"),
         Pointwise("sqrt", expr::Sqrt).SlopeDiverges().ATen("sqrt.default"),
         Pointwise("rsqrt", [](Expr x) { return 1 / Sqrt(x); })
             .Slope([](Expr x) { return -0.5 / (x * Sqrt(x)); })
@@ -136,8 +120,6 @@ const Family kOps(
             .ATen("rsqrt.default"),
         Pointwise("square", [](Expr x) { return x * x; })
             .ATen("square.default"),
-        Pointwise("sin", expr::Sin).ATen("sin.default"),
-        Pointwise("cos", expr::Cos).ATen("cos.default"),
         Pointwise("abs", expr::Abs, Takes::kNumbers)
             .Slope([](Expr x) { return (x > 0) - (x < 0); })
             .ATen("abs.default")

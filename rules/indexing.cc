@@ -9,18 +9,27 @@
 namespace shardwise::indexing_rules {
 namespace {
 
+// In the place of a dim: one tensor lists an index for each leading dim, along
+// its own last one.
+constexpr int kPacked = -1;
+
 // The inputs from `first` on index the dims of `target` from constant 0 on.
 // Without `broadcast`, its other dims are cut down to those of the indices.
 Picks PicksOf(Scope& s, int target, int first) {
   Picks picks;
-  for (int input = first; input < s.num_inputs(); ++input) {
-    const Label label =
-        s.label(target, static_cast<int64_t>(s.constant(0)) + input - first);
-    s.RequireWithin(input, {-label.size, 2 * label.size});
-    const Expr index = Cast(s[input], DType::kInt64);
+  const auto add = [&](int64_t dim, int input, const Expr& given) {
+    const Label label = s.label(target, dim);
+    s.RequireWithin(input, {-label.size, 2 * label.size}, {}, given);
+    const Expr index = Cast(given, DType::kInt64);
     picks.push_back(
         {label, Select(index < 0, index + Given(label.size), index)});
-  }
+  };
+  const auto dim = static_cast<int64_t>(s.constant(0));
+  const Label packed = s.label(first, -1);
+  for (int64_t d = 0; dim == kPacked && d < packed.size; ++d)
+    add(d, first, s.At(s[first], {packed}, d));
+  for (int input = first; dim != kPacked && input < s.num_inputs(); ++input)
+    add(dim + input - first, input, s[input]);
   const auto* broadcasts = FindAttr<bool>(s.attrs(), "broadcast");
   for (int d = 0; broadcasts != nullptr && !*broadcasts &&
                   d < std::ssize(s.labels(target));
@@ -139,7 +148,7 @@ struct Pairing {
   Dims x;
   Dims paired;
   std::vector<Tensor> indices;
-  int dim = 0;  // The first that is indexed.
+  int dim = 0;  // The first that is indexed, or kPacked.
 };
 
 // A gradient has it as an attribute.
@@ -247,6 +256,22 @@ Pairing ByTuple(Rule& r, const Shape& x, bool whole) {
   return pairing;
 }
 
+Pairing Packed(Rule& r, const Shape& x) {
+  Shape shape = r.shape("index");
+  if (shape.empty() || shape.back() < 1 || shape.back() > std::ssize(x)) {
+    r.Fail("index has shape ", ShapeText(shape),
+           ", but its last dim must count 1 to ", x.size(), " of x's dims");
+    return {};
+  }
+  const int64_t count = shape.back();
+  shape.pop_back();
+  const Dims places = Places(r, shape, false);
+  Pairing pairing = Replacing(r, x, 0, static_cast<int>(count), places);
+  pairing.indices = {r.Input("index", places + Unsplit(count))};
+  pairing.dim = kPacked;
+  return pairing;
+}
+
 std::vector<Tensor> WithIndices(Rule& r, std::vector<Tensor> inputs,
                                 const Pairing& pairing) {
   for (const Tensor index : pairing.indices) {
@@ -267,7 +292,11 @@ void Take(Rule& r, absl::string_view name, const Pairing& pairing) {
               forward ? pairing.paired : pairing.x);
   out.Constants({1.0 * pairing.dim}).Terms({{x}}).Flops(0);
   if (forward) out.Moves();
-  if (forward && r.dtype(name) == DType::kBool) out.ReducedBy(Reduce::kAny);
+  if (forward && r.dtype(name) == DType::kBool) {
+    out.ReducedBy(Reduce::kAny);
+  } else if (forward) {
+    out.RisesWith(x);
+  }
 }
 
 struct Writing {
@@ -358,6 +387,13 @@ void IndexPut(Rule& r) {
   Put(r, w, ByTuple(r, w.XShape(r), !w.is_sum()));
 }
 
+void GatherNd(Rule& r) { Take(r, "x", Packed(r, ShapeOf(r, "x"))); }
+
+void ScatterNdAdd(Rule& r) {
+  const Writing w{"x", "updates", Mode::kAdd, true};
+  Put(r, w, Packed(r, w.XShape(r)));
+}
+
 const Kernel kOneHot("one_hot", [](Scope& s, Expr x) {
   const Label classes = s.label(Scope::kResult, -1);
   s.RequireWithin(0, {0, classes.size});
@@ -430,6 +466,14 @@ const Family kOps(
             .ATen("index_copy.default")
             .Note("Writes rows. Without `overwrite`, a row becomes the sum of "
                   "its updates."),
+        Entry("gather_nd", "x index", "out", GatherNd)
+            .GradWith("x", "index out_grad", "x_grad", GatherNd)
+            .Note("The last dim of index has a place for each of x's leading "
+                  "dims."),
+        Entry("scatter_nd_add", "x index updates", "out", ScatterNdAdd)
+            .GradWith("updates", "index out_grad", "x_grad updates_grad",
+                      ScatterNdAdd)
+            .Note("Adds to the slices that `gather_nd` reads."),
         Entry("index_put", "x value indices*", "out", IndexPut,
               {{.name = "accumulate", .fallback = false}})
             .GradWith("value", "out_grad indices*", "x_grad value_grad",

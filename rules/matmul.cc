@@ -35,12 +35,13 @@ Product Operands(Rule& r) {
 }
 
 // Each gradient sums over whatever factors its operand lacks.
-void OperandGradients(Rule& r, const Product& p, Tensor grad) {
+void OperandGradients(Rule& r, const Product& p, Tensor grad,
+                      absl::string_view y_grad = "y_grad") {
   r.SameDType({p.x, grad});
   r.Stage("contract", {grad, p.y}, "x_grad", r.DimsOf(p.x))
       .Terms({{grad, p.y}})
       .Flops(2);
-  r.Stage("contract", {p.x, grad}, "y_grad", r.DimsOf(p.y))
+  r.Stage("contract", {p.x, grad}, y_grad, r.DimsOf(p.y))
       .Terms({{p.x, grad}})
       .Flops(2);
 }
@@ -102,6 +103,68 @@ void FusedGemmEpilogueGrad(Rule& r) {
   r.Stage("sum", {grad}, "bias_grad", p.n).Terms({{grad}});
 }
 
+// Paddle's bias may also be one number.
+void Linear(Rule& r) {
+  if (r.num_dims("x") == 0)
+    return r.Fail("x is a scalar, but needs at least 1 dim");
+  const Dims rows = r.Factors("m", r.num_dims("x") - 1);
+  const Dims k = r.Factor("k");
+  const Dims n = r.Factor("n");
+  const Tensor x = r.Input("x", rows + k);
+  const Tensor weight =
+      r.Input("weight", r.attr<bool>("transpose_weight") ? n + k : k + n);
+  const Tensor bias =
+      r.Has("bias")
+          ? r.Input("bias", r.BroadcastFrom("bias", r.shape("bias"), n))
+          : Tensor();
+  const Tensor grad = r.Input("out_grad", rows + n);
+  r.RequireNumber(x);
+  r.SameDType({x, weight, bias, grad});
+  if (!grad) {
+    r.Stage("contract", {x, weight, bias}, "out", rows + n)
+        .Terms({{x, weight}, {bias}})
+        .Flops(2);
+    return;
+  }
+  OperandGradients(r, {x, weight}, grad, "weight_grad");
+  if (bias) r.Stage("sum", {grad}, "bias_grad", r.DimsOf(bias)).Terms({{grad}});
+}
+
+const Kernel kProductAdd("product_add",
+                         [](Scope& s, Expr x, Expr dout, Expr total) {
+                           return s.Product(x, dout) + total;
+                         });
+const Kernel kSumAdd("sum_add", [](Scope& s, Expr dout, Expr total) {
+  return s.Fold(Reduce::kSum, dout) + total;
+});
+
+void LinearParamGradAdd(Rule& r) {
+  if (r.num_dims("x") == 0)
+    return r.Fail("x is a scalar, but needs at least 1 dim");
+  const Dims rows = r.Factors("m", r.num_dims("x") - 1);
+  const Dims k = r.Factor("k");
+  const Dims n = r.Factor("n");
+  const Tensor x = r.Input("x", rows + k);
+  const Tensor dout = r.Input("dout", rows + n);
+  const Tensor dweight = r.Input("dweight", k + n);
+  const Tensor dbias =
+      r.attr<bool>("has_bias") ? r.Input("dbias", n) : Tensor();
+  const DType dtype = r.attr<bool>("multi_precision")
+                          ? Accumulator(r.dtype("x"))
+                          : r.dtype("x");
+  r.RequireFloat(x);
+  r.SameDType({x, dout});
+  for (const Tensor total : {dweight, dbias}) r.RequireDType(total, dtype);
+  r.Stage(kProductAdd, {x, dout, dweight}, "dweight_out", k + n)
+      .Terms({{x, dout}, {dweight}})
+      .As(dtype)
+      .Flops(2);
+  if (r.attr<bool>("has_bias"))
+    r.Stage(kSumAdd, {dout, dbias}, "dbias_out", n)
+        .Terms({{dout}, {dbias}})
+        .As(dtype);
+}
+
 const AttrDef kTransX{
     .name = "trans_x", .fallback = false, .aliases = {"transpose_x"}};
 const AttrDef kTransY{
@@ -118,12 +181,24 @@ const Family kOps(
         Entry("matmul", "x y", "out", Matmul, {kTransX, kTransY})
             .Grad("x y out_grad", "x_grad y_grad", MatmulGrad,
                   {kTransX, kTransY})
-            .ATen("mm.default bmm.default matmul.default"),
+            .ATen("mm.default bmm.default matmul.default")
+            .Also("bmm"),
         Entry("fused_gemm_epilogue", "x y bias?", "out reserve_space?",
               FusedGemmEpilogue, {kTransX, kTransY, kActivation, kReserve})
             .Grad("x y reserve_space? out_grad", "x_grad y_grad bias_grad",
                   FusedGemmEpilogueGrad, {kTransX, kTransY, kActivation})
             .ATen("addmm.default linear.default"),
+        Entry("linear_v2", "x weight bias?", "out", Linear,
+              {{.name = "transpose_weight", .fallback = false}})
+            .GradWith("", "x weight bias? out_grad",
+                      "x_grad weight_grad bias_grad?", Linear)
+            .Note("`x @ weight + bias`."),
+        Entry("fused_linear_param_grad_add", "x dout dweight? dbias?",
+              "dweight_out dbias_out?", LinearParamGradAdd,
+              {{.name = "multi_precision", .fallback = true},
+               {.name = "has_bias", .fallback = true}})
+            .Note("Adds a linear layer's gradients to those so far. With "
+                  "`multi_precision`, those of a half type are float32."),
     });
 
 }  // namespace

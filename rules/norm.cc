@@ -1,8 +1,9 @@
 // Norms over the trailing dims. Each statistic is a stage of its own, so a
 // split hidden dim costs one number a row.
-#include "shardwise/rule/entry.h"
+#include "rules/norm.h"
 
-namespace shardwise::norm_rules {
+namespace shardwise {
+namespace norm_rules {
 namespace {
 
 // x[b.. h..], normalised over the h dims.
@@ -14,18 +15,27 @@ struct Rows {
   DType statistic;
 };
 
-Rows NormInput(Rule& r) {
+std::pair<Dims, Dims> RowDims(Rule& r) {
   const int num_dims = r.num_dims("x");
   const int begin =
       r.Axis("begin_norm_axis", r.attr<int64_t>("begin_norm_axis"), num_dims);
   const Dims b = r.Factors("b", begin);
-  const Dims h = r.Factors("h", num_dims - begin);
-  const Tensor x = r.Input("x", b + h);
+  return {b, r.Factors("h", num_dims - begin)};
+}
+
+Tensor Normalized(Rule& r, const Dims& dims) {
+  const Tensor x = r.Input("x", dims);
   r.RequireFloat(x);
   if (r.attr<double>("epsilon") < 0) {
     r.Fail("epsilon is ", r.attr<double>("epsilon"),
            ", but cannot be negative");
   }
+  return x;
+}
+
+Rows NormInput(Rule& r) {
+  const auto [b, h] = RowDims(r);
+  const Tensor x = Normalized(r, b + h);
   return {x, b, h, static_cast<double>(r.Count(h)), Accumulator(r.dtype("x"))};
 }
 
@@ -138,84 +148,44 @@ Expr Deviation(Scope& s, const Expr& variance) {
   return Sqrt(variance + s.Constant(0));
 }
 
-const Kernel kVariance("variance", [](Scope& s, Expr x, Expr mean) {
+Expr Variance(Scope& s, const Expr& x, const Expr& mean) {
   const Expr gap = x - mean;
   return gap * gap / s.Constant(0);
-});
-const Kernel kLayerScale("layer_scale", [](Scope& s, Expr x, Expr mean,
-                                           Expr variance, Expr weight,
-                                           Expr bias) {
-  return (x - mean) / Deviation(s, variance) * weight + bias;
-});
-
-// The variance comes from deviations, since a mean of squares would cancel.
-void LayerNorm(Rule& r) {
-  const auto [x, b, h, width, statistic] = NormInput(r);
-  const Tensor weight = Parameter(r, "weight", x, h);
-  const Tensor bias = Parameter(r, "bias", x, h);
-  const Tensor mean =
-      r.Stage("scale", {x}, "mean", b).Constants({1 / width, 0}).As(statistic);
-  const Tensor variance = r.Stage(kVariance, {x, mean}, "variance", b)
-                              .Constants({width})
-                              .As(statistic)
-                              .Flops(3);
-  StageBuilder out =
-      r.Stage(kLayerScale, {x, mean, variance, weight, bias}, "out", b + h);
-  out.Constants({r.attr<double>("epsilon")}).Flops(4);
-  if (weight) out.Terms({{weight}, {bias}});
 }
 
-const Kernel kLayerDot("layer_dot", [](Scope& s, Expr x, Expr mean,
-                                       Expr variance, Expr grad, Expr weight) {
+Expr Scaled(Scope& s, const Expr& x, const Expr& mean, const Expr& variance,
+            const Expr& weight, const Expr& bias) {
+  return (x - mean) / Deviation(s, variance) * weight + bias;
+}
+
+Expr Dot(Scope& s, const Expr& x, const Expr& mean, const Expr& variance,
+         const Expr& grad, const Expr& weight) {
   return (x - mean) / Deviation(s, variance) * grad * weight;
-});
-const Kernel kLayerInputGrad("layer_input_grad", [](Scope& s, Expr x, Expr mean,
-                                                    Expr variance, Expr grad,
-                                                    Expr weight, Expr sum,
-                                                    Expr dot) {
+}
+
+Expr InputGrad(Scope& s, const Expr& x, const Expr& mean, const Expr& variance,
+               const Expr& grad, const Expr& weight, const Expr& sum,
+               const Expr& dot) {
   const Expr deviation = Deviation(s, variance);
+  if (!dot.present()) return grad * weight / deviation;
   return (grad * weight -
           (sum + (x - mean) / deviation * dot) / s.Constant(1)) /
          deviation;
-});
-
-void LayerNormGrad(Rule& r) {
-  const auto [x, b, h, width, statistic] = NormInput(r);
-  const Tensor weight = Parameter(r, "weight", x, h);
-  const Tensor mean = r.Input("mean", b);
-  const Tensor variance = r.Input("variance", b);
-  const Tensor grad = r.Input("out_grad", b + h);
-  r.SameDType({x, grad});
-  r.RequireDType(mean, statistic);
-  r.RequireDType(variance, statistic);
-  const auto epsilon = r.attr<double>("epsilon");
-  const Tensor sum = r.Stage("multiply", {grad, weight}, "sum", b)
-                         .Terms({{grad}})
-                         .As(statistic);
-  const Tensor dot =
-      r.Stage(kLayerDot, {x, mean, variance, grad, weight}, "dot", b)
-          .Constants({epsilon})
-          .Terms({{grad}})
-          .As(statistic)
-          .Flops(4);
-  r.Stage(kLayerInputGrad, {x, mean, variance, grad, weight, sum, dot},
-          "x_grad", b + h)
-      .Constants({epsilon, width})
-      .Terms({{grad}, {sum}, {dot}})
-      .Flops(6);
-  if (weight) {
-    r.Stage(kLayerDot, {x, mean, variance, grad}, "weight_grad",
-            r.DimsOf(weight))
-        .Constants({epsilon})
-        .Terms({{grad}})
-        .As(r.dtype("weight"))
-        .Flops(4);
-  }
-  BiasGrad(r, "bias", grad, h);
 }
 
-void LayerNormGradient(const OpCall& call, Gradient& gradient) {
-  DescribeBias(call, "bias", gradient.attrs);
+// For any groups, and for rows.
+const Kernel kVariance[] = {{"group_variance", Variance},
+                            {"variance", Variance}};
+const Kernel kScaled[] = {{"group_scale", Scaled}, {"layer_scale", Scaled}};
+const Kernel kDot[] = {{"group_dot", Dot}, {"layer_dot", Dot}};
+const Kernel kInputGrad[] = {{"group_input_grad", InputGrad},
+                             {"layer_input_grad", InputGrad}};
+
+void LayerNorm(Rule& r) {
+  const auto [b, h] = RowDims(r);
+  const Groups groups(r, b + h, b, h, /*are_rows=*/true);
+  r.Has("out_grad") ? groups.Differentiate(r)
+                    : groups.Standardize(r, groups.Moments(r));
 }
 
 std::vector<AttrDef> WithBiases(std::vector<AttrDef> attrs,
@@ -244,14 +214,100 @@ const Family kOps(
             .Wired(RmsNormGradient)
             .ATen("_fused_rms_norm.default rms_norm.default")
             .Paddle("fused_rms_norm rms_norm"),
-        Entry("layer_norm", "x weight? bias?", "out mean variance", LayerNorm,
-              {kLayerEpsilon, kBeginNormAxis})
-            .Grad("x weight? mean variance out_grad",
-                  "x_grad weight_grad? bias_grad?", LayerNormGrad,
-                  WithBiases({kLayerEpsilon, kBeginNormAxis}, {"bias"}))
-            .Wired(LayerNormGradient)
+        Standardizing("layer_norm", "x weight? bias?", "out mean variance",
+                      LayerNorm, {kLayerEpsilon, kBeginNormAxis})
             .ATen("native_layer_norm.default layer_norm.default"),
     });
 
 }  // namespace
-}  // namespace shardwise::norm_rules
+}  // namespace norm_rules
+
+Groups::Groups(Rule& r, const Dims& dims, Dims groups, Dims weights,
+               bool are_rows)
+    : x(norm_rules::Normalized(r, dims)),
+      weight(norm_rules::Parameter(r, "weight", x, weights)),
+      bias(norm_rules::Parameter(r, "bias", x, weights)),
+      all(dims),
+      kept(std::move(groups)),
+      affine(std::move(weights)),
+      width(1),
+      statistic(Accumulator(r.dtype("x"))),
+      by_rows(are_rows) {
+  for (const Dim& dim : all) {
+    for (const uint8_t factor : dim.factors()) {
+      if (std::ranges::count(kept, factor, &Dim::label) == 0)
+        width *= static_cast<double>(r.Count({Dim{-1, 1, {factor}}}));
+    }
+  }
+}
+
+// The variance comes from deviations, since a mean of squares would cancel.
+std::pair<Tensor, Tensor> Groups::Moments(Rule& r) const {
+  const Tensor mean = r.Stage("scale", {x}, "mean", kept)
+                          .Constants({1 / width, 0})
+                          .As(statistic);
+  return {mean,
+          r.Stage(norm_rules::kVariance[by_rows], {x, mean}, "variance", kept)
+              .Constants({width})
+              .As(statistic)
+              .Flops(3)};
+}
+
+void Groups::Standardize(Rule& r, std::pair<Tensor, Tensor> moments) const {
+  StageBuilder out =
+      r.Stage(norm_rules::kScaled[by_rows],
+              {x, moments.first, moments.second, weight, bias}, "out", all);
+  out.Constants({r.attr<double>("epsilon")}).Flops(4);
+  if (weight) out.Terms({{weight}, {bias}});
+}
+
+void Groups::Differentiate(Rule& r, bool given) const {
+  const Tensor mean = r.Input("mean", kept);
+  const Tensor variance = r.Input("variance", kept);
+  const Tensor grad = r.Input("out_grad", all);
+  r.SameDType({x, grad});
+  r.RequireDType(mean, statistic);
+  r.RequireDType(variance, statistic);
+  const auto epsilon = r.attr<double>("epsilon");
+  Tensor sum;
+  Tensor dot;
+  if (!given) {
+    sum = r.Stage("multiply", {grad, weight}, "sum", kept)
+              .Terms({{grad}})
+              .As(statistic);
+    dot = r.Stage(norm_rules::kDot[by_rows], {x, mean, variance, grad, weight},
+                  "dot", kept)
+              .Constants({epsilon})
+              .Terms({{grad}})
+              .As(statistic)
+              .Flops(4);
+  }
+  r.Stage(norm_rules::kInputGrad[by_rows],
+          {x, mean, variance, grad, weight, sum, dot}, "x_grad", all)
+      .Constants({epsilon, width})
+      .Terms({{grad}, {sum}, {dot}})
+      .Flops(6);
+  if (weight) {
+    r.Stage(norm_rules::kDot[by_rows], {x, mean, variance, grad}, "weight_grad",
+            r.DimsOf(weight))
+        .Constants({epsilon})
+        .Terms({{grad}})
+        .As(r.dtype("weight"))
+        .Flops(4);
+  }
+  norm_rules::BiasGrad(r, "bias", grad, affine);
+}
+
+Entry Standardizing(const char* name, absl::string_view inputs,
+                    absl::string_view outputs, const Entry::Declarer& declare,
+                    const std::vector<AttrDef>& attrs) {
+  return Entry(name, inputs, outputs, declare, attrs)
+      .Grad("x weight? mean variance out_grad",
+            "x_grad weight_grad? bias_grad?", declare,
+            norm_rules::WithBiases(attrs, {"bias"}))
+      .Wired([](const OpCall& call, Gradient& gradient) {
+        norm_rules::DescribeBias(call, "bias", gradient.attrs);
+      });
+}
+
+}  // namespace shardwise

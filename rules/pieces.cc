@@ -144,10 +144,15 @@ void Split(Rule& r) {
     Cut(r, pieces, "x", "out", Sections(r, r.shape("x")[pieces.axis()]));
 }
 
-void SplitGrad(Rule& r) {
+// Of the first gradient that is there.
+int DimsOfPieces(const Rule& r) {
   int first = 0;
   while (!r.Has(absl::StrCat("out_grad", first))) ++first;
-  const Pieces pieces(r, r.num_dims(absl::StrCat("out_grad", first)));
+  return r.num_dims(absl::StrCat("out_grad", first));
+}
+
+void SplitGrad(Rule& r) {
+  const Pieces pieces(r, DimsOfPieces(r));
   Join(r, pieces, "out_grad", "x_grad", SectionsAttr(r));
 }
 
@@ -162,6 +167,12 @@ void PassSections(const OpCall& call, const TensorIds& ids,
   gradient.attrs = {{"sections", std::move(sizes)}};
 }
 
+Ints Singles(Rule& r, absl::string_view whole, int64_t count) {
+  if (count >= 1 && count <= kMaxOperands) return Ints(count, 1);
+  r.Fail(whole, " has ", count, " pieces; use 1 to ", kMaxOperands);
+  return {};
+}
+
 // The pieces lack the dim along which they lie.
 void Stack(Rule& r) {
   const bool forward = r.Has("x0");
@@ -169,12 +180,21 @@ void Stack(Rule& r) {
                       forward ? r.num_dims("x0") + 1 : r.num_dims("out_grad"),
                       /*stacked=*/true);
   if (!r.ok()) return;
-  const int64_t count =
-      forward ? r.num_inputs() : r.shape("out_grad")[pieces.axis()];
-  if (count < 1 || count > kMaxOperands)
-    return r.Fail("out_grad has ", count, " pieces; use 1 to ", kMaxOperands);
-  forward ? Join(r, pieces, "x", "out", Ints(count, 1))
-          : Cut(r, pieces, "out_grad", "x_grad", Ints(count, 1));
+  forward ? Join(r, pieces, "x", "out", Ints(r.num_inputs(), 1))
+          : Cut(r, pieces, "out_grad", "x_grad",
+                Singles(r, "out_grad", r.shape("out_grad")[pieces.axis()]));
+}
+
+void Unbind(Rule& r) {
+  const Pieces pieces(r, r.num_dims("x"), /*stacked=*/true);
+  if (r.ok())
+    Cut(r, pieces, "x", "out", Singles(r, "x", r.shape("x")[pieces.axis()]));
+}
+
+void UnbindGrad(Rule& r) {
+  const Pieces pieces(r, DimsOfPieces(r) + 1, /*stacked=*/true);
+  const Ints sizes = Singles(r, "x", r.attr<int64_t>("num"));
+  if (r.ok()) Join(r, pieces, "out_grad", "x_grad", sizes);
 }
 
 // Bounds count from the end if negative, and are clipped, as in Python.
@@ -210,11 +230,25 @@ std::vector<Run> SlicedRuns(Rule& r, const Shape& shape) {
   return runs;
 }
 
+std::vector<Run> Rows(Rule& r, const Shape& shape) {
+  const auto begin = r.attr<int64_t>("begin_idx");
+  const auto end = r.attr<int64_t>("end_idx");
+  std::vector<Run> runs = RunsOver(shape);
+  if (shape.empty() || begin < 0 || begin > end || end > shape[0]) {
+    r.Fail("x has shape ", ShapeText(shape), ", and so no rows from ", begin,
+           " to ", end);
+  } else {
+    runs[0] = {end - begin, begin};
+  }
+  return runs;
+}
+
 // Without steps it is a box of x, which is copied.
+template <auto kRunsOf>
 void Slice(Rule& r) {
   const bool forward = r.Has("x");
   const Shape shape = forward ? r.shape("x") : r.ShapeAttr("x_shape");
-  const std::vector<Run> runs = SlicedRuns(r, shape);
+  const std::vector<Run> runs = kRunsOf(r, shape);
   if (std::ranges::count(runs, 1, &Run::step) != std::ssize(runs))
     return Remap(r, shape, runs, Beyond::kNothing);
   Dims whole;
@@ -258,6 +292,10 @@ AttrDef List(const char* name) {
   return {.name = name, .type = AttrType::kInts, .required = true};
 }
 
+AttrDef Count(const char* name) {
+  return {.name = name, .type = AttrType::kInt, .required = true};
+}
+
 const AttrDef kAxis{"axis", AttrType::kInt, int64_t{0}};
 const AttrDef kSections{.name = "sections",
                         .type = AttrType::kInts,
@@ -287,22 +325,33 @@ const Family kOps(
             .Paddle("split_with_num split")
             .Note("One number is a count of equal pieces. Several are sizes, "
                   "of which one may be -1."),
-        Entry("slice", "x", "out", Slice,
+        Entry("slice", "x", "out", Slice<SlicedRuns>,
               {List("axes"),
                List("starts"),
                List("ends"),
                {.name = "strides",
                 .type = AttrType::kInts,
                 .aliases = {"steps"}}})
-            .GradWith("x", "out_grad", "x_grad", Slice)
+            .GradWith("x", "out_grad", "x_grad", Slice<SlicedRuns>)
             .Resized(ResizeSlice)
             .ATen("slice.Tensor")
             .Paddle("slice strided_slice")
+            .Also("strided_slice")
             .Note("Bounds are clipped, and count from the end if negative. "
                   "`strides` may be negative too, as in Python."),
         Entry("stack", "x*", "out", Stack, {kAxis})
             .GradWith("", "out_grad", "x_grad*", Stack)
             .ATen("stack.default"),
+        Entry("unbind", "x", "out*", Unbind, {kAxis})
+            .Grad("out_grad?*", "x_grad", UnbindGrad, {kAxis, Count("num")})
+            .Wired([](const OpCall& call, Gradient& gradient) {
+              gradient.attrs = {{"num", std::ssize(call.declaration.outputs)}};
+            })
+            .ATen("unbind.int"),
+        Entry("view_slice", "x", "out", Slice<Rows>,
+              {Count("begin_idx"), Count("end_idx")})
+            .GradWith("x", "out_grad", "x_grad", Slice<Rows>)
+            .Note("Along the first dim."),
     });
 
 }  // namespace

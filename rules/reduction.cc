@@ -131,26 +131,30 @@ void ProdGrad(Rule& r) {
   r.Stage(kProdGrad, {x, product, zeros, grad}, "x_grad", in).Terms({{grad}});
 }
 
-// Row-major over the reduced dims. A NaN counts as the maximum.
+// Row-major over the reduced dims. A NaN counts as the extreme.
 const Kernel kFirstIndex("first_index", [](Scope& s, Expr x, Expr max) {
   Labels reduced;
   for (const Label& label : s.labels(0)) {
     if ((label.set() & s.kept()) == 0) reduced.push_back(label);
   }
   const Expr found = x == max || IsNan(x);
-  return s.Fold(Reduce::kMin,
-                Select(found, s.Position(reduced), Identity(Reduce::kMin)));
+  return s.Fold(
+      Reduce::kMin,
+      Select(found, Cast(s.Position(reduced), s.tensor(Scope::kResult).dtype),
+             Identity(Reduce::kMin)));
 });
 
-void Argmax(Rule& r) {
+void PlaceOfExtreme(Rule& r) {
+  const Reduce reduce = r.op() == "argmax" ? Reduce::kMax : Reduce::kMin;
   const auto [in, out, count] = Reducing(r, r.shape("x"));
   const Tensor x = r.Input("x", in);
   r.RequireNumber(x);
   RequireElements(r, count);
-  const Tensor max = r.Stage("max", {x}, "max", out).ReducedBy(Reduce::kMax);
-  r.Stage(kFirstIndex, {x, max}, "out", out)
+  const Tensor extreme =
+      r.Stage(Name(reduce), {x}, Name(reduce), out).ReducedBy(reduce);
+  r.Stage(kFirstIndex, {x, extreme}, "out", out)
       .ReducedBy(Reduce::kMin)
-      .As(DType::kInt64);
+      .As(r.IndexDType(count));
 }
 
 const std::vector<AttrDef> kAttrs = Reducing::AttrsWith();
@@ -177,6 +181,7 @@ const Family kOps(
         Entry("mean", "x", "out", Mean, kSumAttrs)
             .Grad("out_grad", "x_grad", MeanGrad, kWithShape)
             .ATen("mean.dim mean.default")
+            .Also("mean_all")
             .Note("Floats. P(sum): each rank divides by the global count."),
         SumOf("nansum", [](Expr x) { return Select(IsNan(x), 0, x); })
             .ATen("nansum.default")
@@ -184,10 +189,12 @@ const Family kOps(
         Extreme("max")
             .ATen("amax.default max.default")
             .Paddle("max amax")
+            .Also("amax")
             .Note("Numbers. P(max)."),
         Extreme("min")
             .ATen("amin.default min.default")
             .Paddle("min amin")
+            .Also("amin")
             .Note("Numbers. P(min)."),
         Entry("prod", "x", "out", Fold, kAttrs)
             .GradWith("", "x out_grad", "x_grad", ProdGrad)
@@ -199,7 +206,11 @@ const Family kOps(
         Entry("all", "x", "out", Fold, kAttrs)
             .ATen("all.dim all.dims all.default")
             .Note("Gives bool. P(all)."),
-        Entry("argmax", "x", "out", Argmax, kAttrs)
+        Entry("argmin", "x", "out", PlaceOfExtreme,
+              Reducing::AttrsWith({{"dtype", AttrType::kDType, "int64"}}))
+            .ATen("argmin.default")
+            .Note("Numbers. The minima are reduced, and the index is P(min)."),
+        Entry("argmax", "x", "out", PlaceOfExtreme, kAttrs)
             .ATen("argmax.default")
             .Note("Numbers. Gives int64. The maxima are reduced, and the index "
                   "is P(min)."),

@@ -157,7 +157,8 @@ const Kernel kTriangle("triangle", [](Scope& s, Expr x) {
                 0);
 });
 
-Entry Triangle(const char* name, bool upper) {
+// Without `upper`, the attribute `lower` says which.
+Entry Triangle(const char* name, std::optional<bool> upper) {
   const auto declare = [upper](Rule& r) {
     const absl::string_view input = r.Has("x") ? "x" : "out_grad";
     if (r.num_dims(input) < 2)
@@ -167,15 +168,15 @@ Entry Triangle(const char* name, bool upper) {
     const Tensor x = r.Input(input, dims);
     r.Reaches({dims.end() - 2, dims.end()}, r.attr<int64_t>("diagonal"));
     r.Stage(kTriangle, {x}, r.Has("x") ? "out" : "x_grad", dims)
-        .Constants({upper ? 1.0 : 0.0})
+        .Constants({upper.value_or(!r.attr<bool>("lower")) ? 1.0 : 0.0})
         .Terms({{x}})
         .Moves()
         .Flops(0);
   };
-  return Entry(name, "x", "out", declare,
-               {{"diagonal", AttrType::kInt, int64_t{0}}})
+  std::vector<AttrDef> attrs = {{"diagonal", AttrType::kInt, int64_t{0}}};
+  if (!upper) attrs.push_back({.name = "lower", .fallback = false});
+  return Entry(name, "x", "out", declare, std::move(attrs))
       .GradWith("", "out_grad", "x_grad", declare)
-      .ATen(absl::StrCat(name, ".default"))
       .Note("Any dim may be split.");
 }
 
@@ -211,8 +212,9 @@ const Family kOps(
             .GradWith("", "out_grad", "x_grad", Roll)
             .ATen("roll.default")
             .Note("Without `axis` it rolls the flattened x."),
-        Triangle("tril", false),
-        Triangle("triu", true),
+        Triangle("tril", false).ATen("tril.default"),
+        Triangle("triu", true).ATen("triu.default"),
+        Triangle("tril_triu", std::nullopt),
     });
 
 }  // namespace

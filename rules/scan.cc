@@ -1,5 +1,5 @@
-// Running sums and sorts along one dim. Where that is split, each rank first
-// sums up its own part, and only those summaries move.
+// Running sums, running extremes and sorts along one dim. Where that is split,
+// each rank first sums up its own part, and only those summaries move.
 #include "rules/formulas.h"
 #include "shardwise/rule/entry.h"
 
@@ -14,69 +14,164 @@ Expr Place(Scope& s, absl::Span<const Label> labels) {
          Given(labels[0].held.start * NumHeld(labels.subspan(1)));
 }
 
-// The constants are the dim, or -1 for all, and the direction. Each round
-// doubles how many elements each sum has, so errors grow as log n.
-const Kernel kCumsum("cumsum", [](Scope& s, Expr x, Expr totals) {
+// The first constant of a scan is its dim, or -1 for all.
+Labels Scanned(Scope& s, int operand) {
   const auto dim = static_cast<int64_t>(s.constant(0));
-  const auto direction = static_cast<int64_t>(s.constant(1));
-  const Labels along = dim < 0 ? s.labels(0) : Labels{s.label(0, dim)};
-  const int64_t count = NumHeld(along);
-  for (int64_t gap = 1; gap < count; gap *= 2) {
-    x = s.Along(x, along);
-    const Expr from = Place(s, along) - Given(gap * direction);
-    const Expr within = from >= 0 && from < Given(count);
-    x = x + Select(within, s.At(x, along, Select(within, from, 0)), 0);
+  return dim < 0 ? s.labels(operand) : Labels{s.label(operand, dim)};
+}
+
+// The second is the direction. Each round doubles how many elements each sum
+// has, so errors grow as log n.
+Kernel Running(const char* name, Reduce reduce) {
+  const auto body = [reduce](Scope& s, Expr x, Expr totals) {
+    const auto direction = static_cast<int64_t>(s.constant(1));
+    const Labels along = Scanned(s, 0);
+    const int64_t count = NumHeld(along);
+    for (int64_t gap = 1; gap < count; gap *= 2) {
+      x = s.Along(x, along);
+      const Expr from = Place(s, along) - Given(gap * direction);
+      const Expr within = from >= 0 && from < Given(count);
+      x = Join(reduce, x,
+               Select(within, s.At(x, along, Select(within, from, 0)),
+                      Identity(reduce)));
+    }
+    if (!totals.present()) return x;
+    const Label parts =
+        s.label(1, std::max<int64_t>(static_cast<int64_t>(s.constant(0)), 0));
+    const Expr earlier =
+        (s.Position({parts}) - Given(s.part())) * Given(direction) < 0;
+    return Join(
+        reduce, x,
+        s.Fold(reduce, Select(earlier, totals, Identity(reduce)), parts.set()));
+  };
+  return {name, body};
+}
+
+const Kernel kScans[] = {Running("cumsum", Reduce::kSum),
+                         Running("cummax", Reduce::kMax),
+                         Running("cummin", Reduce::kMin)};
+
+// The dims of x, along one of which a scan runs, or along all in order.
+struct Line {
+  explicit Line(Rule& r) {
+    const Shape shape = r.Has("x") ? r.shape("x") : r.ShapeAttr("x_shape");
+    const int num_dims = static_cast<int>(shape.size());
+    const auto* axis = FindAttr<int64_t>(r.attrs(), "axis");
+    dim = axis != nullptr ? r.Axis("axis", *axis, std::max(num_dims, 1)) : 0;
+    flattens = axis == nullptr && num_dims != 1;
+    for (int d = 0; d < num_dims; ++d) {
+      const std::string name = absl::StrCat("d", d);
+      dims = dims + (flattens && d > 0 ? r.WholeFactor(name, shape[d])
+                                       : r.Factor(name, shape[d]));
+    }
+    out = !flattens ? dims : dims.empty() ? Unsplit(1) : Merged(dims);
+    length = r.Count(constant() < 0 ? dims : Dims{dims[dim]});
   }
-  if (!totals.present()) return x;
-  const Label parts = s.label(1, std::max<int64_t>(dim, 0));
-  const Expr earlier =
-      (s.Position({parts}) - Given(s.part())) * Given(direction) < 0;
-  return x + s.Fold(Reduce::kSum, Select(earlier, totals, 0), parts.set());
-});
+
+  double constant() const { return flattens || dims.empty() ? -1 : dim; }
+
+  // `names` are those of the result and of the parts' totals, which are of
+  // `dtype`.
+  StageBuilder Scan(Rule& r, Reduce reduce, Tensor x,
+                    std::array<absl::string_view, 2> names, DType dtype,
+                    double direction = 1) const {
+    Tensor totals;
+    if (!dims.empty()) {
+      StageBuilder stage =
+          r.Stage(Name(reduce), {x}, names[1], flattens ? Dims{dims[0]} : dims);
+      totals = stage.ForEachPart({dims[dim]}, 1).OnlyIfSplit().As(dtype);
+      if (reduce == Reduce::kSum) stage.Terms({{x}});
+    }
+    StageBuilder stage =
+        r.Stage(absl::StrCat("cum", Name(reduce)), {x, totals}, names[0], dims);
+    if (reduce == Reduce::kSum) stage.Terms({{x}, {totals}});
+    return stage.Constants({constant(), direction});
+  }
+
+  void Flatten(Rule& r, Tensor x, absl::string_view name) const {
+    if (flattens) r.Stage("reshape", {x}, name, out).Terms({{x}}).Views();
+  }
+
+  Dims dims;
+  Dims out;
+  int dim;
+  bool flattens;
+  int64_t length;
+};
 
 void Cumsum(Rule& r) {
   const bool forward = r.Has("x");
-  const Shape shape = forward ? r.shape("x") : r.ShapeAttr("x_shape");
-  const int num_dims = static_cast<int>(shape.size());
-  const auto* axis = FindAttr<int64_t>(r.attrs(), "axis");
-  const int dim =
-      axis != nullptr ? r.Axis("axis", *axis, std::max(num_dims, 1)) : 0;
-  const bool flattens = axis == nullptr && num_dims != 1;
-  Dims dims;
-  for (int d = 0; d < num_dims; ++d) {
-    const std::string name = absl::StrCat("d", d);
-    dims = dims + (flattens && d > 0 ? r.WholeFactor(name, shape[d])
-                                     : r.Factor(name, shape[d]));
-  }
-  const Dims out = !flattens ? dims : dims.empty() ? Unsplit(1) : Merged(dims);
-  Tensor x = forward ? r.Input("x", dims) : r.Input("out_grad", out);
+  const Line line(r);
+  Tensor x = forward ? r.Input("x", line.dims) : r.Input("out_grad", line.out);
   const DType from = r.dtype(forward ? "x" : "out_grad");
-  const DType dtype = ParseDType(r.attr<std::string>("dtype")).value_or(from);
+  const DType dtype = r.DTypeOr(IsFloat(from) ? from : DType::kInt64);
   if (dtype == DType::kBool)
-    r.Fail("cannot add up bool; give a dtype such as int64");
+    r.Fail("cannot add up in bool; give a dtype such as int64");
   if (forward && dtype != from)
-    x = r.Stage("copy", {x}, "cast", dims).As(dtype);
-  if (!forward && flattens)
-    x = r.Stage("reshape", {x}, "shaped", dims).Terms({{x}}).Views();
-  Tensor totals;
-  if (num_dims > 0) {
-    totals = r.Stage("sum", {x}, "totals", flattens ? Dims{dims[0]} : dims)
-                 .ForEachPart({dims[dim]}, 1)
-                 .OnlyIfSplit()
-                 .As(Accumulator(forward ? dtype : from))
-                 .Terms({{x}});
+    x = r.Stage("copy", {x}, "cast", line.dims).As(dtype);
+  if (!forward && line.flattens)
+    x = r.Stage("reshape", {x}, "shaped", line.dims).Terms({{x}}).Views();
+  const absl::string_view name = !forward        ? "x_grad"
+                                 : line.flattens ? "sums"
+                                                 : "out";
+  const Tensor sums =
+      line.Scan(r, Reduce::kSum, x, {name, "totals"},
+                Accumulator(forward ? dtype : from), forward ? 1 : -1)
+          .As(dtype);
+  if (forward) line.Flatten(r, sums, "out");
+}
+
+// The index of each element that is the extreme so far, and -1 for the others.
+const Kernel kMarks("marks", [](Scope& s, Expr x, Expr extreme) {
+  return Select(x == extreme || IsNan(x), s.Position(Scanned(s, 0)), -1);
+});
+
+// The indices are the running maximum of the marks.
+void RunningExtreme(Rule& r) {
+  const Line line(r);
+  const Tensor x = r.Input("x", line.dims);
+  r.RequireNumber(x);
+  const DType index = r.IndexDType(line.length);
+  const Tensor extremes =
+      line.Scan(r, r.op() == "cummax" ? Reduce::kMax : Reduce::kMin, x,
+                {line.flattens ? "extremes" : "out", "totals"}, r.dtype("x"));
+  const Tensor marks = r.Stage(kMarks, {x, extremes}, "marks", line.dims)
+                           .Constants({line.constant()})
+                           .As(index);
+  const Tensor lasts =
+      line.Scan(r, Reduce::kMax, marks,
+                {line.flattens ? "lasts" : "indices", "last_marks"}, index);
+  line.Flatten(r, extremes, "out");
+  line.Flatten(r, lasts, "indices");
+}
+
+const Kernel kReturn("running_extreme_grad", [](Scope& s, Expr grad,
+                                                Expr indices) {
+  const Labels along = Scanned(s, Scope::kResult);
+  Expr index = Cast(indices, DType::kInt64);
+  int64_t length = 1;
+  Picks picks;
+  for (auto label = along.rbegin(); label != along.rend(); ++label) {
+    picks.insert(picks.begin(), {*label, Remainder(index, Given(label->size))});
+    index = Quotient(index, Given(label->size));
+    length *= label->size;
   }
-  const Tensor sums = r.Stage(kCumsum, {x, totals},
-                              !forward   ? "x_grad"
-                              : flattens ? "sums"
-                                         : "out",
-                              dims)
-                          .Constants({flattens || num_dims == 0 ? -1.0 : dim,
-                                      forward ? 1.0 : -1.0})
-                          .As(dtype)
-                          .Terms({{x}, {totals}});
-  if (forward && flattens)
-    r.Stage("reshape", {sums}, "out", out).Terms({{sums}}).Views();
+  s.RequireWithin(1, {0, length});
+  return s.Scatter(Reduce::kSum, grad, picks);
+});
+
+void RunningExtremeGrad(Rule& r) {
+  const Line line(r);
+  Dims out = line.out;
+  if (!out.empty()) out[line.dim] = r.Factor("k", line.length)[0];
+  const Tensor indices = r.Input("indices", out);
+  const Tensor grad = r.Input("out_grad", out);
+  r.RequireIndex(indices);
+  r.RequireFloat(grad);
+  r.Stage(kReturn, {grad, indices}, "x_grad", line.dims)
+      .Constants({line.constant()})
+      .Terms({{grad}})
+      .Flops(0);
 }
 
 // The gradient has the dtype of x.
@@ -211,6 +306,23 @@ void TopkGrad(Rule& r) {
 
 const AttrDef kAxis{.name = "axis", .type = AttrType::kInt, .aliases = {"dim"}};
 
+Entry Extremes(const std::string& name) {
+  return Entry(name, "x", "out indices", RunningExtreme,
+               {kAxis, {"dtype", AttrType::kDType, "int64"}})
+      .GradWith("x", "indices out_grad", "x_grad", RunningExtremeGrad)
+      .ATen(name + ".default")
+      .Note(
+          "Numbers. As `cumsum`, with an index a rank too. Of equal values the "
+          "last counts, and a NaN stays.");
+}
+
+const Refusal kRefusals[] = {
+    {"unique",
+     "the size of its result depends on the data; argsort and one_hot have "
+     "fixed sizes"},
+    {"nonzero",
+     "the size of its result depends on the data; use where or a mask"}};
+
 const Family kOps(
     "Scans and sorts",
     {
@@ -219,8 +331,11 @@ const Family kOps(
             .GradWith("x", "out_grad", "x_grad", Cumsum)
             .Wired(CumsumGradient)
             .ATen("cumsum.default")
-            .Note("Keeps x's dtype by default. Without `axis` it flattens x. A "
+            .Note("By default a float keeps its dtype, and others add up in "
+                  "int64. Without `axis` it flattens x. A "
                   "split dim stays split, and one total a rank moves."),
+        Extremes("cummax"),
+        Extremes("cummin"),
         Entry("topk", "x", "out indices", Topk,
               {{.name = "k", .type = AttrType::kInt, .required = true},
                kAxis,

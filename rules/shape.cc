@@ -149,6 +149,21 @@ void Reshape(Rule& r) {
   ReshapeTo(r, "x", shape);
 }
 
+void Flatten(Rule& r) {
+  const Shape x = r.shape("x").empty() ? Shape{1} : r.shape("x");
+  const int num_dims = static_cast<int>(x.size());
+  const int first =
+      r.Axis("start_axis", r.attr<int64_t>("start_axis"), num_dims);
+  const int last = r.Axis("stop_axis", r.attr<int64_t>("stop_axis"), num_dims);
+  if (first > last)
+    return r.Fail("start_axis names dim ", first,
+                  ", which is after stop_axis's dim ", last);
+  Shape shape(x.begin(), x.begin() + first);
+  shape.push_back(NumElements(Shape(x.begin() + first, x.begin() + last + 1)));
+  shape.insert(shape.end(), x.begin() + last + 1, x.end());
+  ReshapeTo(r, "x", shape);
+}
+
 void ReshapeGrad(Rule& r) { ReshapeTo(r, "out_grad", r.ShapeAttr("x_shape")); }
 
 // As in Paddle, a named dim that is not of size 1 stays.
@@ -215,6 +230,12 @@ void BroadcastTo(Rule& r) {
   Move(r, "copy", "x", r.BroadcastFrom("x", x, out), out);
 }
 
+void ExpandAs(Rule& r) {
+  const Dims out = r.SizedFactors("d", r.shape("y"));
+  Move(r, "copy", "x", r.BroadcastFrom("x", r.shape("x"), out), out);
+  r.ShapeInput("y", out);
+}
+
 void BroadcastToGrad(Rule& r) {
   const Dims out = r.Factors("d", r.num_dims("out_grad"));
   const Tensor grad = r.Input("out_grad", out);
@@ -253,7 +274,15 @@ const Family kOps(
             .Grad("out_grad", "x_grad", BroadcastToGrad, {kXShape})
             .ATen("expand.default")
             .Paddle("expand")
+            .Also("expand")
             .Note("-1 keeps x's size."),
+        Entry("expand_as", "x y", "out", ExpandAs)
+            .Grad("out_grad", "x_grad", BroadcastToGrad, {kXShape})
+            .Note("Broadcasts x to the shape of y."),
+        Entry("flatten", "x", "out", Flatten,
+              {{"start_axis", AttrType::kInt, int64_t{0}},
+               {"stop_axis", AttrType::kInt, int64_t{-1}}})
+            .Grad("out_grad", "x_grad", ReshapeGrad, {kXShape}),
     });
 
 }  // namespace

@@ -188,6 +188,62 @@ void CrossEntropyGrad(Rule& r) {
   if (mean && weight) out.Diverges();  // The weights may add up to 0.
 }
 
+// The class of each label, and none for an ignored one.
+Picks Labelled(Scope& s) {
+  return {{s.label(0, -1), Select(Counted(s, 1), s[1], -1)}};
+}
+
+const Kernel kMultiNll("multi_nll", [](Scope& s, Expr x, Expr /*label*/,
+                                       Expr weight, Expr max, Expr sum) {
+  const Picks picks = Labelled(s);
+  const Expr loss = (max - s.Gather(x, picks) + Log(sum)) * weight;
+  return Select(s.Gather(1, picks), loss, 0);
+});
+const Kernel kMultiNllGrad("multi_nll_grad", [](Scope& s, Expr x,
+                                                Expr /*label*/, Expr weight,
+                                                Expr max, Expr sum, Expr grad) {
+  const Picks picks = Labelled(s);
+  const Expr shares = s.Keep(Select(picks[0].index >= 0, grad * weight, 0));
+  return Exp(x - max) * (s.Fold(Reduce::kSum, shares) / sum) -
+         s.Scatter(Reduce::kSum, shares, picks);
+});
+
+void MultiLabelLoss(Rule& r) {
+  const Rows in = RowsOf(r, "logits", -1);
+  const Dims each = in.rows + r.WholeFactor("l");
+  const Dims loss =
+      r.attr<bool>("sum_multi_label_loss") ? in.rows + Unsplit(1) : each;
+  const Tensor label = r.Input("label", each);
+  const Tensor weight = r.Input("smooth_weight", each);
+  const Tensor grad = r.Input("loss_grad", loss);
+  r.RequireIndex(label);
+  r.SameDType({in.x, weight, grad});
+  if (r.Count(in.classes) == 0) r.Fail("logits has no classes in its last dim");
+  const std::array constants = {
+      static_cast<double>(r.attr<int64_t>("ignore_index")), 0.0,
+      static_cast<double>(r.Count(in.classes))};
+  if (grad) {
+    const Tensor max = r.Input("max", in.rows);
+    const Tensor sum = r.Input("sum_exp", in.rows);
+    for (const Tensor saved : {max, sum}) r.RequireDType(saved, in.statistic);
+    r.Stage(kMultiNllGrad, {in.x, label, weight, max, sum, grad}, "logits_grad",
+            in.all)
+        .Constants(constants)
+        .Terms({{grad}})
+        .Flops(0);
+    return;
+  }
+  const auto [max, sum] = Statistics(r, in);
+  const Tensor nll =
+      r.Stage(kMultiNll, {in.x, label, weight, max, sum}, "nll", loss)
+          .Constants(constants)
+          .As(in.statistic)
+          .Flops(0);
+  r.Stage("copy", {nll}, "loss", loss).As(r.dtype("logits"));
+  if (r.attr<bool>("return_softmax"))
+    r.Stage(kSoftmax, {in.x, max, sum}, "softmax", in.all).Flops(2);
+}
+
 const AttrDef kAxis{"axis", AttrType::kInt, int64_t{-1}};
 const std::vector<AttrDef> kLossAttrs = {
     {.name = "reduction",
@@ -217,6 +273,16 @@ const Family kLosses(
                 "logits_grad", CrossEntropyGrad)
             .ATen("cross_entropy_loss.default")
             .Paddle("cross_entropy_with_softmax"),
+        Entry("c_softmax_with_multi_label_cross_entropy",
+              "logits label smooth_weight", "loss softmax? max sum_exp",
+              MultiLabelLoss,
+              {{"ignore_index", AttrType::kInt, int64_t{-100}},
+               {.name = "sum_multi_label_loss", .fallback = true},
+               {.name = "return_softmax", .fallback = false}})
+            .GradWith("", "logits label smooth_weight max sum_exp loss_grad",
+                      "logits_grad", MultiLabelLoss)
+            .Note("Each row has several labels along a last dim, and a weight "
+                  "for each."),
     });
 
 }  // namespace

@@ -9,10 +9,10 @@ from collections import defaultdict
 from pathlib import Path
 
 import shardwise as sw
-from shardwise._core import facts, signature
+from shardwise._core import facts, own_name, signature
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/ops.md"
-FORWARD_OPS = [op for op in sw.ops() if not op.endswith("_grad")]
+FORWARD_OPS = [op for op in sw.ops() if not op.endswith("_grad") and own_name(op) == op]
 
 
 def attribute(name, default, required, choices):
@@ -57,6 +57,9 @@ def table_for(title):
     if title == "Gradients":
         cells = {op: gradient(op) for op in FORWARD_OPS if f"{op}_grad" in sw.ops()}
         return table(["op, with `_grad`", "inputs", "further attributes", "outputs"], cells)
+    if title == "Second names":
+        others = [op for op in sw.ops() if own_name(op) != op and not op.endswith("_grad")]
+        return table(["name", "op"], {op: (f"`{own_name(op)}`",) for op in others})
     if title == "Names":
         return table(["op", "ATen", "Paddle"], {op: names(op) for op in FORWARD_OPS})
     cells = {op: (*operands(op), facts(op)[1]) for op in FORWARD_OPS if facts(op)[0] == title}

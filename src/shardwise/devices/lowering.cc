@@ -349,15 +349,15 @@ class Lowering final : public Scope {
           target.buffer, folds ? Identity(root.reduce) : root.number.real));
     }
     const Expr term = folds ? root.arguments[0] : value;
+    // To settle one node may settle others, so they are listed anew each time.
     Nodes nodes;
-    ListNodes(term.node(), nodes);
-    for (Node* node : nodes) {
-      if (node->primitive == Primitive::kFold) Settle(*node);
-    }
-    while (status_.ok() && CountSlots(term) > kMaxInputs) {
-      Settle(*PartThatFits(term).node());
+    while (status_.ok()) {
       nodes.clear();
       ListNodes(term.node(), nodes);
+      const auto fold =
+          std::ranges::find(nodes, Primitive::kFold, &Node::primitive);
+      if (fold == nodes.end() && CountSlots(term) <= kMaxInputs) break;
+      Settle(fold != nodes.end() ? **fold : *PartThatFits(term).node());
     }
     if (!status_.ok()) return;
     Loop loop{.output = device_.Address(target.buffer),

@@ -146,7 +146,9 @@ Expr Scope::At(const Expr& x, absl::Span<const Label> labels,
                const Expr& place) {
   const expr::LabelSet gone = LabelSetOf(labels);
   if ((x.labels() & gone) == 0) return x;
-  if (NumHeld(labels) == 0) return Cast(Expr(0), x.type());
+  // The zeros still run along the other labels, over which a product may sum.
+  if (NumHeld(labels) == 0)
+    return Keep(Cast(Expr(0), x.type()), LabelsIn(x.labels() & ~gone));
   expr::Node load = *Along(x, labels).node();
   load.arguments[0] =
       Cast(place, DType::kInt64) * Given(StrideOver(load, labels).value_or(0));
@@ -248,8 +250,8 @@ Expr Scope::Scatter(Reduce reduce, const Expr& values, const Picks& picks,
 }
 
 void Scope::RequireWithin(int input, Range valid,
-                          std::optional<int64_t> ignored) {
-  const Expr indices = (*this)[input];
+                          std::optional<int64_t> ignored, const Expr& part) {
+  const Expr indices = part.present() ? part : (*this)[input];
   if (!indices.present()) return;
   for (const int64_t index : Read(indices, LabelsIn(indices.labels()))) {
     if (index == ignored || (index >= valid.start && index < valid.end()))

@@ -112,9 +112,15 @@ class Scope {
   // labels of the values and the indices that the result lacks.
   Expr Scatter(Reduce reduce, const Expr& values, const Picks& picks,
                std::optional<expr::LabelSet> over = {});
-  // Refuses integers outside `valid`, unless they are `ignored`.
+  // Refuses integers outside `valid`, unless they are `ignored`: all those of
+  // the input, or a `part` of them.
   void RequireWithin(int input, Range valid,
-                     std::optional<int64_t> ignored = {});
+                     std::optional<int64_t> ignored = {},
+                     const Expr& part = {});
+  // The largest of integers or flags, on the host.
+  int64_t Largest(const Expr& x) {
+    return Read(Fold(Reduce::kMax, x, x.labels()), {})[0];
+  }
 
   // Computes `x` now, so that it is computed once. It lies along `order`.
   virtual Expr Keep(const Expr& x, const Labels& order) = 0;

@@ -10,6 +10,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -67,9 +68,10 @@ struct TensorDecl {
   DType dtype = DType::kFloat32;
   Dims dims;
   FactorSet factors = 0;
-  int producer = -1;      // The stage that makes it; -1 for an input.
-  bool consumed = false;  // Some stage reads it.
-  int per_part = -1;      // See StageBuilder::ForEachPart.
+  int producer = -1;           // The stage that makes it; -1 for an input.
+  bool consumed = false;       // Some stage reads it.
+  int per_part = -1;           // See StageBuilder::ForEachPart.
+  bool is_shape_only = false;  // See Rule::ShapeInput.
 
   FactorSet FactorsAsRead() const {
     return per_part < 0 ? factors : factors & ~(FactorSet{1} << per_part);
@@ -119,6 +121,7 @@ struct Stage {
   // A partial maximum or minimum passes through one of them at a time.
   TensorIds rising;
   TensorIds falling;
+  std::optional<Reduce> only_extreme;  // If the other of the two does not.
   // It divides by a tensor, has some other pole, or soon overflows as exp does.
   bool diverges = false;
   absl::InlinedVector<double, 2> constants;  // Handed to the kernel.

@@ -68,6 +68,16 @@ Entry& Entry::Resized(const decltype(OpDef::resize)& resize) {
   return *this;
 }
 
+Entry& Entry::Detached(absl::string_view outputs) {
+  op_.detached = Words(outputs);
+  return *this;
+}
+
+Entry& Entry::Also(absl::string_view second_names) {
+  op_.facts.second_names = Words(second_names);
+  return *this;
+}
+
 Entry& Entry::ATen(absl::string_view overloads) {
   op_.facts.aten = Words(overloads);
   return *this;
@@ -87,6 +97,10 @@ Family::Family(absl::string_view title, std::vector<Entry> entries) {
   std::vector<OpDef> ops;
   for (Entry& entry : entries) {
     entry.op_.facts.family = std::string(title);
+    for (const std::string& second : entry.op_.facts.second_names) {
+      if (entry.gradient_)
+        entry.gradient_->facts.second_names.push_back(second + "_grad");
+    }
     ops.push_back(std::move(entry.op_));
     for (auto& [name, body] : entry.gradient_kernels_)
       const Kernel kernel(name, std::move(body));
@@ -108,9 +122,10 @@ struct Pointwise::Traits {
   std::string name;
   Body value;
   Takes takes;
-  Body slope;
+  std::array<Body, 2> slopes;
   Declarer check;
-  bool rises = false;
+  bool (*rises)(Rule&) = nullptr;
+  std::optional<Reduce> extreme;
   bool diverges = false;
   bool slope_diverges = false;
   bool tests = false;
@@ -131,7 +146,9 @@ struct Pointwise::Traits {
     const Tensor grad = r.Input("out_grad", out);
     if (!grad) {
       StageBuilder stage = r.Stage(name, inputs, "out", out);
-      if (rises) stage.RisesWith(inputs[0]);
+      if (rises != nullptr && rises(r)) stage.RisesWith(inputs[0]);
+      if (extreme)
+        stage.RisesWith(inputs[0], extreme).RisesWith(inputs[1], extreme);
       if (diverges) stage.Diverges();
       if (tests) stage.As(DType::kBool);
       return;
@@ -163,15 +180,15 @@ Pointwise::Pointwise(const std::string& name, Body value, Takes takes,
     gradient_kernels_.emplace_back(
         traits_->GradKernel(i == 0 ? "x" : "y"),
         [i, traits = traits_](Scope& s) {
-          return i == 0 && traits->slope
-                     ? s[s.num_inputs() - 1] * traits->slope(s)
+          return traits->slopes[i]
+                     ? s[s.num_inputs() - 1] * traits->slopes[i](s)
                      : GradientAt(s, traits->value, i);
         });
   }
 }
 
-Pointwise& Pointwise::Slope(Body slope) {
-  traits_->slope = std::move(slope);
+Pointwise& Pointwise::Slope(Body slope, Body in_y) {
+  traits_->slopes = {std::move(slope), std::move(in_y)};
   return *this;
 }
 
@@ -181,8 +198,13 @@ Pointwise& Pointwise::OptionalY() {
   return *this;
 }
 
-Pointwise& Pointwise::Rising() {
-  traits_->rises = true;
+Pointwise& Pointwise::Rising(bool (*where)(Rule&)) {
+  traits_->rises = where;
+  return *this;
+}
+
+Pointwise& Pointwise::RisingFor(Reduce extreme) {
+  traits_->extreme = extreme;
   return *this;
 }
 
@@ -212,12 +234,13 @@ Pointwise& Pointwise::Check(Declarer check) {
   return *this;
 }
 
-Reducing::Reducing(Rule& r, const Shape& shape)
+Reducing::Reducing(Rule& r, const Shape& shape, bool every_dim)
     : in(r.SizedFactors("d", shape)) {
   const int num_dims = static_cast<int>(shape.size());
-  const DimSet reduced = r.attr<std::vector<int64_t>>("axis").empty()
-                             ? ~DimSet{0}
-                             : r.Axes("axis", num_dims);
+  const DimSet reduced =
+      every_dim || r.attr<std::vector<int64_t>>("axis").empty()
+          ? ~DimSet{0}
+          : r.Axes("axis", num_dims);
   Dims gone;
   for (int d = 0; d < num_dims; ++d) {
     (HasDim(reduced, d) ? gone : out).push_back(in[d]);

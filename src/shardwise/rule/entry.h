@@ -40,7 +40,10 @@ class Entry {
   Entry& Wired(std::function<void(const OpCall&, Gradient&)> gradient);
   // See OpDef::resize. It serves the gradient op too, if that comes first.
   Entry& Resized(const decltype(OpDef::resize)& resize);
+  // See OpDef::detached.
+  Entry& Detached(absl::string_view outputs);
   // See OpFacts.
+  Entry& Also(absl::string_view second_names);
   Entry& ATen(absl::string_view overloads);
   Entry& Paddle(absl::string_view names);
   Entry& Note(std::string text);
@@ -58,6 +61,13 @@ struct Family {
   Family(absl::string_view title, std::vector<Entry> entries);
 };
 
+// Says why there is no such op, as its file is loaded.
+struct Refusal {
+  Refusal(std::string op, std::string reason) {
+    RefuseOp(std::move(op), std::move(reason));
+  }
+};
+
 // The dtypes that an op takes.
 enum class Takes : uint8_t { kFloats, kNumbers, kIntegers, kAll };
 
@@ -72,11 +82,15 @@ class Pointwise : public Entry {
             std::vector<AttrDef> attrs = {});
 
   // The slope in x, where the derivative of `value` would cancel or overflow.
-  Pointwise& Slope(Body slope);
+  // That in y may follow.
+  Pointwise& Slope(Body slope, Body in_y = {});
   // `value` may then get an absent y.
   Pointwise& OptionalY();
-  // It keeps order, so that a partial maximum or minimum passes through x.
-  Pointwise& Rising();
+  // It keeps order, so that a partial maximum or minimum passes through x:
+  // always, or `where` the attributes let it.
+  Pointwise& Rising(bool (*where)(Rule&) = [](Rule&) { return true; });
+  // That one of the two passes through either operand.
+  Pointwise& RisingFor(Reduce extreme);
   // It has a pole or soon overflows, as has its slope. Or its slope alone has.
   Pointwise& Diverges();
   Pointwise& SlopeDiverges();
@@ -94,7 +108,7 @@ class Pointwise : public Entry {
 // What a reduction of a tensor of `shape` keeps, by the attributes `axis` and
 // `keepdim`. As in Paddle, no axis or an empty list means every dim.
 struct Reducing {
-  Reducing(Rule& r, const Shape& shape);
+  Reducing(Rule& r, const Shape& shape, bool every_dim = false);
   static std::vector<AttrDef> AttrsWith(std::vector<AttrDef> more = {});
 
   Dims in;

@@ -131,7 +131,7 @@ absl::StatusOr<OpCall> Declare(const OpDef& op, const Specs& inputs,
                                const Attrs& attrs,
                                const std::optional<Mesh>& on) {
   absl::StatusOr<OpCall> call = DeclareCall(op, inputs, attrs, on);
-  if (!call.ok()) return WithContext(call.status(), op.name);
+  if (!call.ok()) call = WithContext(call.status(), op.name);
   return call;
 }
 

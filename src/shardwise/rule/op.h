@@ -22,6 +22,8 @@ struct OpCall;
 
 // For the inputs of one call, and for its outputs.
 inline constexpr int kMaxOperands = 1024;
+// A constant's values are part of every document that holds it.
+inline constexpr int64_t kMaxConstantValues = 1 << 24;
 
 // Operands in the op's order, with none for an absent one.
 using Specs = std::vector<std::optional<TensorSpec>>;
@@ -57,6 +59,7 @@ struct OpFacts {
   // The ATen overloads and Paddle's ops that compute it, the plainest first.
   std::vector<std::string> aten;
   std::vector<std::string> paddle;
+  std::vector<std::string> second_names;  // FindOp takes these too.
 };
 
 struct OpDef {
@@ -73,6 +76,8 @@ struct OpDef {
   // an op gains later come after them, so that older plans and programs hold.
   size_t listed_inputs = kMaxOperands;
   size_t listed_outputs = kMaxOperands;
+  // Results through which no gradient passes, such as running statistics.
+  std::vector<std::string> detached;
   // Its kernels are right on interleaved shards: they go by no operand's
   // offset, and assume the local size of no factor.
   bool interleaves = false;
@@ -99,10 +104,14 @@ absl::StatusOr<size_t> OperandIndex(const std::vector<std::string>& names,
 // The output whose shape an attribute of type kShape gives.
 size_t OutputShapedBy(const OpDef& op, const AttrDef& attr);
 
-// All three are safe from any thread. An op is never removed or replaced.
+// All these are safe from any thread. An op is never removed or replaced.
 absl::Status RegisterOp(OpDef op);
 absl::StatusOr<const OpDef*> FindOp(absl::string_view name);
+bool HasOp(absl::string_view own_name);
+// With their second names.
 std::vector<std::string> Ops();
+// What FindOp says of an op that a framework has and no rule can state.
+void RefuseOp(const std::string& name, std::string reason);
 
 // Registers ops when the library is loaded:
 //   const OpRegistration kOps{{{.name = "matmul", ...}, ...}};

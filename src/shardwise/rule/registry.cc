@@ -16,6 +16,17 @@ Registry<OpDef>& TheOps() {
   return *ops;
 }
 
+// Each with the op's own.
+Registry<std::string>& SecondNames() {
+  static auto* const names = new Registry<std::string>;
+  return *names;
+}
+
+Registry<std::string>& Refusals() {
+  static auto* const reasons = new Registry<std::string>;
+  return *reasons;
+}
+
 }  // namespace
 
 std::string OperandName(const std::vector<std::string>& names, size_t index) {
@@ -61,14 +72,30 @@ absl::Status RegisterOp(OpDef op) {
                    " needs a name, outputs and a declaration");
   }
   const std::string name = op.name;
-  if (TheOps().Add(name, std::move(op))) return absl::OkStatus();
-  return Invalid("an op named ", Quoted(name),
-                 " exists already; choose another name");
+  if (SecondNames().Find(name) != nullptr ||
+      !TheOps().Add(name, std::move(op))) {
+    return Invalid("an op named ", Quoted(name),
+                   " exists already; choose another name");
+  }
+  for (const std::string& second : TheOps().Find(name)->facts.second_names)
+    SecondNames().Add(second, name);
+  return absl::OkStatus();
+}
+
+void RefuseOp(const std::string& name, std::string reason) {
+  Refusals().Add(name, std::move(reason));
 }
 
 absl::StatusOr<const OpDef*> FindOp(absl::string_view name) {
   if (const OpDef* op = TheOps().Find(name)) return op;
+  if (const std::string* own = SecondNames().Find(name)) return FindOp(*own);
+  if (const std::string* reason = Refusals().Find(name))
+    return Invalid("op ", Quoted(name), " has no rule: ", *reason);
   return UnknownName("op", name, Ops());
+}
+
+bool HasOp(absl::string_view own_name) {
+  return TheOps().Find(own_name) != nullptr;
 }
 
 std::vector<std::string> Ops() {
@@ -76,6 +103,9 @@ std::vector<std::string> Ops() {
   std::erase_if(names, [](const std::string& name) {
     return !(*FindOp(name))->is_listed;
   });
+  for (std::string& second : SecondNames().Names())
+    names.push_back(std::move(second));
+  std::ranges::sort(names);
   return names;
 }
 

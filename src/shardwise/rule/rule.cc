@@ -22,7 +22,7 @@ constexpr int64_t kUnsized = -1;
 }  // namespace
 
 Dims operator+(Dims a, const Dims& b) {
-  a.insert(a.end(), b.begin(), b.end());
+  for (const Dim& dim : b) a.push_back(dim);
   return a;
 }
 
@@ -84,7 +84,9 @@ StageBuilder& StageBuilder::Views() {
   return Moves().Flops(0);
 }
 
-StageBuilder& StageBuilder::RisesWith(Tensor input) {
+StageBuilder& StageBuilder::RisesWith(Tensor input,
+                                      std::optional<Reduce> only) {
+  stage().only_extreme = only;
   if (input) stage().rising.push_back(input.id);
   return *this;
 }
@@ -149,7 +151,10 @@ int Rule::IndexOf(const std::vector<std::string>& names,
   for (int i = 0; i < std::ssize(names); ++i) {
     absl::string_view declared = names[i];
     if (declared.back() == '?') declared.remove_suffix(1);
-    if (declared == name) return i;
+    // Names are so short that a call of memcmp would take longer.
+    if (std::ranges::equal(declared, name,
+                           [](char a, char b) { return a == b; }))
+      return i;
   }
   if (!IsVariadic(names)) return -1;
   const absl::StatusOr<size_t> index = OperandIndex(names, name, "");
@@ -181,6 +186,20 @@ Shape Rule::ShapeAttr(absl::string_view name) {
   if (fits.ok()) return shape;
   Fail(name, ": ", fits.message());
   return {};
+}
+
+DType Rule::DTypeOr(DType fallback) const {
+  const auto* name = FindAttr<std::string>(attrs(), "dtype");
+  return name != nullptr ? ParseDType(*name).value_or(fallback) : fallback;
+}
+
+DType Rule::IndexDType(int64_t count) {
+  const DType dtype = DTypeOr(DType::kInt64);
+  if (dtype != DType::kInt64 &&
+      (dtype != DType::kInt32 || count > IntegerRange(dtype).second))
+    Fail("dtype is ", Name(dtype),
+         ", but must be int64, or int32 for under 2^31 elements");
+  return dtype;
 }
 
 void Rule::RequireHeld(absl::string_view name, DType dtype) {
@@ -221,7 +240,11 @@ Dims Rule::Factor(absl::string_view name, int64_t size) {
   }
   const auto id = static_cast<uint8_t>(factors.size());
   factors.push_back({.name = std::string(name), .size = size});
-  return {Dim{.size = kUnsized, .num_factors = 1, .factor_ids = {id}}};
+  Dims dims(1);
+  dims[0].size = kUnsized;
+  dims[0].num_factors = 1;
+  dims[0].factor_ids[0] = id;
+  return dims;
 }
 
 Dims Rule::WholeFactor(absl::string_view name, int64_t size) {
@@ -282,6 +305,12 @@ Tensor Rule::Input(absl::string_view name, const Dims& dims) {
   return Bind(name, dims, /*broadcasts=*/false);
 }
 
+Tensor Rule::ShapeInput(absl::string_view name, const Dims& dims) {
+  const Tensor tensor = Input(name, dims);
+  if (tensor) declaration_.tensors[tensor.id].is_shape_only = true;
+  return tensor;
+}
+
 Tensor Rule::BroadcastInput(absl::string_view name, const Dims& dims) {
   absl::Span<const Dim> kept = dims;
   while (std::ssize(kept) > num_dims(name) &&
@@ -293,10 +322,12 @@ Tensor Rule::BroadcastInput(absl::string_view name, const Dims& dims) {
 
 Tensor Rule::Bind(absl::string_view name, absl::Span<const Dim> dims,
                   bool broadcasts) {
-  const TensorSpec* spec = Find(name);
-  if (spec == nullptr) return {};
+  const int index = IndexOf(call_.op->inputs, name);
+  if (index < 0 || index >= num_inputs()) return {};
+  const std::optional<TensorSpec>& spec = inputs_[index];
+  if (!spec) return {};
   const int id = static_cast<int>(declaration_.tensors.size());
-  declaration_.inputs[IndexOf(call_.op->inputs, name)] = id;
+  declaration_.inputs[index] = id;
   TensorDecl& tensor = declaration_.tensors.emplace_back();
   tensor.name = std::string(name);
   tensor.dtype = spec->dtype();
@@ -305,7 +336,7 @@ Tensor Rule::Bind(absl::string_view name, absl::Span<const Dim> dims,
          dims.size(), dims.size() == 1 ? " dim" : " dims");
     return {id};
   }
-  tensor.dims.assign(dims.begin(), dims.end());
+  for (const Dim& dim : dims) tensor.dims.push_back(dim);
   for (int d = 0; d < std::ssize(dims); ++d) {
     Dim& dim = tensor.dims[d];
     const int64_t declared = std::exchange(dim.size, spec->shape()[d]);

@@ -73,7 +73,7 @@ class StageBuilder {
   // It moves, has no FLOPs, and see Stage::is_view.
   StageBuilder& Views();
   // See Stage::rising. It must hold for the identities of max and min too.
-  StageBuilder& RisesWith(Tensor input);
+  StageBuilder& RisesWith(Tensor input, std::optional<Reduce> only = {});
   StageBuilder& FallsWith(Tensor input);
   // See Stage::diverges.
   StageBuilder& Diverges();
@@ -141,6 +141,11 @@ class Rule {
   // An attribute that holds a tensor's shape. Empty after an error.
   Shape ShapeAttr(absl::string_view name);
 
+  // The attribute `dtype`, if it is set.
+  DType DTypeOr(DType fallback) const;
+  // The same for indices of `count` elements: int32, or by default int64.
+  DType IndexDType(int64_t count);
+
   // Refuses a scalar attribute that bool or an integer `dtype` does not hold.
   void RequireHeld(absl::string_view name, DType dtype);
   // Says that the kernels draw random numbers.
@@ -179,6 +184,10 @@ class Rule {
   Tensor Input(absl::string_view name, const Dims& dims);
   // The same, but it may lack leading broadcast factors or have 1 for any.
   Tensor BroadcastInput(absl::string_view name, const Dims& dims);
+
+  // An input whose values do not matter. It may be partial, and has no share in
+  // a gradient.
+  Tensor ShapeInput(absl::string_view name, const Dims& dims);
 
   // Adds a stage that runs `kernel` and makes the tensor `name`. It is a result
   // if the op has an output of that name. Factors that it lacks are reduced.

@@ -55,7 +55,8 @@ absl::Status RegisterReference(std::string op, Reference reference) {
 
 absl::StatusOr<const Reference*> FindReference(absl::string_view op) {
   if (const Reference* reference = References().Find(op)) return reference;
-  SW_RETURN_IF_ERROR(FindOp(op).status());
+  SW_ASSIGN_OR_RETURN(const OpDef* named, FindOp(op));
+  if (named->name != op) return FindReference(named->name);
   return Invalid("op ", Quoted(op),
                  " has no reference to check against; register one");
 }

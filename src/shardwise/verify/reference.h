@@ -77,8 +77,9 @@ struct Domain {
   enum Kind : uint8_t {
     kAny,
     kPositive,
-    kUnit,   // Close to 1 or -1, so that long products stay in range.
-    kIndex,  // 0 to limit - 1, and now and then `special`.
+    kUnit,      // Close to 1 or -1, so that long products stay in range.
+    kIndex,     // 0 to limit - 1, and now and then `special`.
+    kFraction,  // Between 0 and 1.
     // These two are zero only where infinite values are drawn too.
     kNonZero,
     kNonNegative,
@@ -91,6 +92,9 @@ struct Domain {
   std::optional<int64_t> special;
   Agreed agreed = kInfinityToo;
   Range frozen;  // Elements, row-major, whose gradient is zero by definition.
+  // Where ordinary draws lie, if the op has no value on most others.
+  std::optional<std::pair<double, double>> usual;
+  bool adds_up = false;  // Indices are counts, whose total is limit - 1.
 };
 
 // One call for a sweep, on any mesh.
@@ -119,8 +123,8 @@ struct Reference {
   std::function<Domain(const OpCall&, absl::string_view input)>
       domain;              // Optional.
   bool uses_blas = false;  // A sweep can then afford far longer loops.
-  // For a gradient op: overwrites the inputs that the forward op would have
-  // saved with values that fit the others. Optional.
+  // Overwrites drawn inputs with values that fit the others, as those must that
+  // a forward op saves for its gradient. Optional.
   std::function<void(const OpCall&, ValueList& inputs)> prepare;
   // Whether it calls ReferenceCall::Noise wherever kernels cancel. Otherwise
   // they are given the benefit of the doubt: see docs/verification.md.

@@ -5,6 +5,36 @@ import numpy as np
 from op_table import BINARY, REDUCTIONS, UNARY, takes
 from torch_peers import ACTIVATIONS
 
+CURVED = [
+    "asinh",
+    "atan",
+    "ceil",
+    "celu",
+    "cosh",
+    "digamma",
+    "elu",
+    "floor",
+    "hardshrink",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
+    "leaky_relu",
+    "lgamma",
+    "logsigmoid",
+    "mish",
+    "relu6",
+    "selu",
+    "sign",
+    "sinh",
+    "softshrink",
+    "softsign",
+    "stanh",
+    "tan",
+    "tanh_shrink",
+    "thresholded_relu",
+    "trunc",
+]
+
 
 def cases():
     """An op, its inputs and its attributes."""
@@ -33,8 +63,30 @@ def cases():
     for op in ["floor_divide", "remainder"]:
         yield op, [np.array([[1, -1, 7.5, -7.5, 0]]).T, np.array([0.1, -0.1, 2.5, -2])], {}
     for op in UNARY:
-        if op != "clip":
+        if op not in ("clip", "asin", "acos", "atanh", "erfinv", "logit", "acosh", *CURVED):
             yield op, [positive(4, 5) if takes(op, "float64") else places(99, 4, 5) - 50], {}
+    for op in ["asin", "acos", "atanh", "erfinv", "logit"]:
+        yield (
+            op,
+            [np.append(rng.uniform(-1, 1, 9), [1e-30, 0.5, 0.999]) ** (1 + (op == "logit"))],
+            {},
+        )
+    for op in [*CURVED, "acosh"]:
+        wide = np.append(3 * normal(9), [1e-9, -0.999, 1.001, -25.25, 300.5])
+        yield op, [1.001 + np.abs(wide) if op == "acosh" else wide], {}
+    yield "round", [np.array([0.5, 1.5, -2.5, 0.49999999999999994, 2**53, 7.25])], {}
+    yield "round", [9 * normal(9)], {"decimals": 1}
+    yield "log2", [2.0 ** np.arange(-3, 60, 7)], {}
+    yield "div_scale", [normal(4, 5)], {"scale": 4.0}
+    yield "add_n", [*normal(6, 4, 5)], {}
+    yield "label_smooth", [positive(4, 5)], {}
+    yield "label_smooth", [positive(4, 5), positive(1, 5)], {"epsilon": 0.25}
+    yield "fused_dropout_add", [*normal(2, 4, 5)], {"p": 0.3, "seed": 5}
+    yield "bernoulli", [normal(4, 5)], {"p": 0.3, "seed": 5}
+    yield "full_like", [normal(4, 5)], {"fill_value": 1.5}
+    yield "fill", [normal(4, 5)], {"value": 1.5}
+    for op in ["empty_like", "numel", "squared_l2_norm", "unbind", "flatten"]:
+        yield op, [normal(3, 4, 5)], {}
     yield "pow", [few(4, 5)], {"y": 3}
     yield "clip", [few(4, 5)], {"min": 0, "max": 1.5}
     yield "softplus", [9 * normal(9)], {"beta": 2, "threshold": 5}
@@ -45,6 +97,8 @@ def cases():
     yield "cast", [few(7).astype("float32")], {"dtype": "float64"}
     for op in ["relu", "gelu", "silu", "sigmoid", "tanh", "softplus", "erf", "abs", "sin", "cos"]:
         yield op, [np.append(normal(9), [0, -800, 800])], {}
+    for op in ["expm1", "log1p"]:
+        yield op, [np.append(normal(9) / 5, [0, 1e-20, -1e-9, 0.499, -0.499, 30])], {}
     yield "gelu", [normal(9)], {"approximate": True}
     yield "swiglu", [normal(4, 5), normal(5)], {}
     yield "swiglu", [normal(4, 6)], {}
@@ -55,6 +109,8 @@ def cases():
         yield op, [few(12, 4)], {"axis": 1}
         yield op, [few(2, 5)], {}
     yield "nansum", [np.array([[1, np.nan], [np.nan, 4]])], {"axis": 0}
+    for order in [0, 1, 3, -2, np.inf, -np.inf]:
+        yield "p_norm", [normal(4, 5)], {"porder": order}
     yield "prod", [normal(3, 4)], {"axis": 0}
     yield "argmax", [np.array([1, 9, np.nan, 9, np.nan])], {}
     yield "argmax", [2**60 + np.array([0, 1, 2, 2, 1])], {}
@@ -71,6 +127,9 @@ def cases():
 
     bounds = {"axes": [1, 2], "starts": [-1, 1], "ends": [-99, 9], "strides": [-2, 3]}
     yield "slice", [normal(4, 5, 6)], bounds
+    yield "expand_as", [normal(3, 1), places(2, 2, 3, 4)], {}
+    yield "view_slice", [normal(6, 4)], {"begin_idx": 1, "end_idx": 5}
+    yield "tril_triu", [normal(4, 5)], {"diagonal": 1, "lower": True}
     yield "stack", [normal(4, 3), normal(4, 3)], {"axis": 1}
     yield "tile", [normal(3, 2)], {"repeat_times": [2, 1, 3]}
     yield "pad", [normal(4, 3)], {"pad": [2, -1], "value": 1.5}
@@ -91,6 +150,9 @@ def cases():
 
     yield "cumsum", [normal(4, 7)], {"axis": -1}
     yield "cumsum", [places(99, 6, 3).astype("int8")], {}
+    for op in ["cummax", "cummin"]:
+        yield op, [few(4, 9)], {"axis": 1}
+        yield op, [few(12, 2)], {}
     for largest in [True, False]:
         yield "topk", [few(3, 11)], {"k": 4, "largest": largest}
         yield (
@@ -116,6 +178,16 @@ def cases():
         [normal(3, 2, 4), normal(5, 4), places(3, 2, 1), places(2, 5)],
         {"accumulate": True},
     )
+    yield "gather_nd", [normal(3, 4, 5), places(3, 6, 2)], {}
+    yield "scatter_nd_add", [normal(3, 4, 5), places(3, 6, 2), normal(6, 5)], {}
+    yield "c_embedding", [normal(4, 5), places(8, 2, 6)], {"start_index": 2}
+    boxes = np.array([[0.5, 1, 7, 6.25], [2, 2, 2.5, 3], [-4, 3, 12, 20], [5, 1, 3, 4]])
+    for attrs in [{"spatial_scale": 0.75}, {"sampling_ratio": 2, "aligned": False}]:
+        arrays = [normal(3, 2, 5, 6), boxes, np.array([3, 0, 1], "int32")]
+        yield "roi_align", arrays, attrs | {"output_size": 2}
+    yield "conv3d", [normal(2, 2, 3, 4, 3), normal(3, 2, 2, 1, 2), normal(3)], {"padding": 1}
+    attrs = {"groups": 2, "stride": [2, 3], "padding": [1, 0], "output_padding": [1, 2]}
+    yield "conv2d_transpose", [normal(2, 4, 3, 2), normal(4, 2, 3, 2), normal(4)], attrs
     yield "one_hot", [places(5, 4, 3)], {"num_classes": 5}
     yield "conv2d", [normal(2, 3, 4, 5), normal(4, 3, 2, 3), normal(4)], {}
     attrs = {"groups": 2, "stride": [2, 1], "padding": [1, 2], "dilation": [1, 2]}
@@ -138,6 +210,23 @@ def cases():
     yield "layer_norm", [normal(4, 5) + 100], {}
     attrs = {"begin_norm_axis": 1, "epsilon": 0.1}
     yield "layer_norm", [normal(4, 2, 5), normal(2, 5), normal(2, 5)], attrs
+    for training in [True, False]:
+        arrays = [normal(4, 3, 5), normal(3), positive(3), *normal(2, 3)]
+        yield "batch_norm", arrays, {"training": training}
+    yield "group_norm", [normal(2, 6, 2, 3), *normal(2, 6)], {"num_groups": 2}
+    yield "instance_norm", [normal(2, 3, 2, 4), *normal(2, 3)], {}
+    for sums in [True, False]:
+        arrays = [normal(3, 7), np.array([[0, 6], [-100, 3], [2, 2]]), positive(3, 2)]
+        yield "c_softmax_with_multi_label_cross_entropy", arrays, {"sum_multi_label_loss": sums}
+    one = np.array([0.25])
+    yield "sgd", [normal(4, 5), one, normal(4, 5)], {}
+    for op, peak in [("adam", positive(4, 5)), ("adamw", None)]:
+        state = [normal(4, 5), positive(4, 5), peak, one, 2 * one]
+        yield op, [*normal(2, 4, 5), one, *state], {"beta1": 0.75, "beta2": 0.5}
+    yield "check_finite_and_unscale", [one, normal(4, 5), normal(3)], {}
+    for found in [True, False]:
+        state = [np.array([found]), 32 * one, np.array([1], "int32"), np.array([0], "int32")]
+        yield "update_loss_scaling", [*state, normal(4, 5), normal(3)], {"incr_every_n_steps": 2}
     for attrs in [{}, {"padding_idx": -2}]:
         yield "embedding", [np.array([[0, 5, 5], [6, 1, 6]]), normal(7, 4)], attrs
     for ids in ([[0, 4], [2, 2], [4, 1], [0, 2], [4, 0]], [[3, 3]] * 5):
@@ -169,6 +258,14 @@ def cases():
     yield "attention", arrays, {"causal": True, "align_to_last_key": True, "window": 3}
     yield "attention", arrays, {"window": 2}
 
+    for causal, heads, ends in [(True, 1, 1), (True, 2, 2), (False, 4, 2), (False, 2, 4)]:
+        ranges = places(8, 2, heads, 7, ends).astype("int32")
+        arrays = [normal(2, 7, 4, 3), *normal(2, 2, 7, 2, 3), ranges]
+        yield "flashmask_attention", arrays, {"causal": causal}
+    yield "flashmask_attention", arrays[:3], {}
+
+    yield "linear_v2", [few(2, 3, 4), few(4, 5), few(5)], {}
+    yield "fused_linear_param_grad_add", [few(2, 3, 4), few(2, 3, 5), few(4, 5), few(5)], {}
     yield "matmul", [few(2, 3, 4), few(5, 4)], {"trans_y": True}
     for activation in ACTIVATIONS:
         yield "fused_gemm_epilogue", [few(3, 4), few(4, 5), few(5)], {"activation": activation}

@@ -6,6 +6,7 @@ import re
 import numpy as np
 import torch
 
+from more_torch_peers import affine
 from op_calls import plan_of
 from torch_peers import ACTIVATIONS, call_in_float64
 
@@ -38,10 +39,8 @@ DRAWS = [
     lambda rng, shape: 1 - one_in_all(rng, shape),
 ]
 NEVER_NEGATIVE = {
-    ("log", "x"),
-    ("sqrt", "x"),
-    ("rsqrt", "x"),
-    ("pow", "x"),
+    *((op, "x") for op in ["log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow", "acosh"]),
+    ("check_finite_and_unscale", "scale"),
     ("cross_entropy", "weight"),
 }
 
@@ -91,7 +90,7 @@ def pull_back(function, inputs, out_grads):
     """The gradients of the float inputs."""
     inputs = [t.detach().requires_grad_(t.is_floating_point()) for t in inputs]
     floats = [t for t in inputs if t.requires_grad]
-    return torch.autograd.grad(function(*inputs), floats, out_grads)
+    return torch.autograd.grad(function(*inputs), floats, out_grads, allow_unused=True)
 
 
 def norm_grads(normed, inv, weight, grad, centred):
@@ -128,6 +127,38 @@ def cross_entropy_grad(
     return (scale[:, None] * (shares.sum(1, keepdim=True) * chances - shares),)
 
 
+def channel_norm_grad(over_batch):
+    def grads(x, mean, variance, out_grad, weight=None, num_groups=None, **_):
+        if num_groups and mean.shape[1] != num_groups:
+            raise IndexError("num_groups is an attribute")
+
+        def rows(t):
+            return (t.transpose(0, 1) if over_batch else t).reshape(mean.numel(), -1)
+
+        def back(t):
+            return (
+                t.reshape(x.transpose(0, 1).shape).transpose(0, 1) if over_batch else t.view_as(x)
+            )
+
+        inv = (variance.reshape(-1, 1) + 1e-5).rsqrt()
+        normed = (rows(x) - mean.reshape(-1, 1)) * inv
+        scaled = rows(affine(out_grad, weight, None))
+        others = [0, *range(2, x.ndim)]
+        x_grad = back(norm_grads(normed, inv, None, scaled, centred=True)[0])
+        return x_grad, (out_grad * back(normed)).sum(others), out_grad.sum(others)
+
+    return grads
+
+
+def length_grad(x, out, out_grad, **_):
+    return ((out_grad / out).where(out != 0, 0)[:, None] * x,)
+
+
+def multi_label_grad(logits, label, smooth_weight, max, sum_exp, loss_grad):
+    shares = torch.zeros_like(logits).scatter_add(1, label, smooth_weight * loss_grad)
+    return (shares.sum(1, True) * (logits - max[:, None]).exp() / sum_exp[:, None] - shares,)
+
+
 # The gradients that read what the forward op saved, which autograd cannot be handed.
 FROM_SAVED = {
     "softmax_grad": lambda out, out_grad: (out * (out_grad - (out * out_grad).sum(1, True)),),
@@ -136,6 +167,13 @@ FROM_SAVED = {
     "rms_norm_grad": rms_norm_grad,
     "fused_gemm_epilogue_grad": fused_gemm_epilogue_grad,
     "cross_entropy_grad": cross_entropy_grad,
+    "c_softmax_with_multi_label_cross_entropy_grad": multi_label_grad,
+    "batch_norm_grad": channel_norm_grad(over_batch=True),
+    "group_norm_grad": channel_norm_grad(over_batch=False),
+    "instance_norm_grad": channel_norm_grad(over_batch=False),
+    "frobenius_norm_grad": length_grad,
+    "p_norm_grad": length_grad,
+    "logsumexp_grad": lambda x, out, out_grad, **_: (out_grad[:, None] * (x - out[:, None]).exp(),),
 }
 
 
@@ -168,7 +206,15 @@ class Oracle:
             elif name == "ids":
                 stack = specs.get("table") or specs["down"]
                 known[name] = self.rng.integers(stack.shape[0], size=spec.shape)
-            elif name.startswith(("ind", "scatter_index")) or self.forward.op == "one_hot":
+            elif name == "boxes_num":
+                known[name] = np.array(specs["boxes"].shape[:1])
+            elif name in ("label", "startend_row_indices") and spec.dtype.startswith("int"):
+                known[name] = self.rng.integers(
+                    next(iter(specs.values())).shape[1], size=spec.shape
+                )
+            elif spec.dtype == "int32":  # A count of steps.
+                known[name] = self.rng.integers(2, size=spec.shape)
+            elif spec.dtype == "int64" and name != "labels":
                 limit = self.attrs.get("num_classes") or next(iter(specs.values())).shape[0]
                 known[name] = self.rng.integers(limit, size=spec.shape)
             elif name == "labels":
@@ -192,6 +238,8 @@ class Oracle:
             tensor for name, tensor in given.items() if name.startswith(("out_grad", "y_grad"))
         ]
         attrs = self.attrs
+        if self.op == "expand_as_grad":
+            return [grads[0].sum_to_size(shapes[0]).numpy()]
         if "shape" in attrs:
             attrs = {"shape": grads[0].shape if grads else shapes[0]}
         if isinstance(attrs.get("num_or_sections"), list):
@@ -201,9 +249,9 @@ class Oracle:
             results = [next(iter(given.values())).reshape(shapes[0])]
         elif self.op == self.forward.op:
             results = call_in_float64(self.op, given.values(), attrs)
-        elif self.op == "topk_grad":
-            if grads[0].shape[-1] != attrs["k"]:
-                raise IndexError("k is an attribute")
+        elif self.op in ("topk_grad", "cummax_grad", "cummin_grad"):
+            if grads[0].shape[-1] != attrs.get("k", shapes[0][-1]):
+                raise IndexError("its length is an attribute")
             results = [torch.zeros(shapes[0]).double().scatter_add(-1, given["indices"], *grads)]
         elif self.op == "moe_gate_dispatch_grad":
             ids = given["expert_id"].long()
@@ -220,6 +268,7 @@ class Oracle:
         else:
             # The gradient does not depend on the values of an input that it does not read.
             floats = [n for n, spec in present(self.forward.given).items() if "float" in spec.dtype]
+            floats = floats[: len(shapes)]
             blanks = {n: torch.zeros(s).double() for n, s in zip(floats, shapes, strict=True)}
             inputs = [(blanks | given)[name] for name in present(self.forward.given)]
             results = pull_back(
@@ -246,10 +295,8 @@ class Oracle:
                     self.compute([each[r] for each in shards], [each[r].shape for each in parts])
                     for r in range(self.ranks)
                 ]
-            except (
-                IndexError,
-                RuntimeError,
-            ):  # Such as an id that only another rank has a row for.
+            # Such as an id that only another rank has a row for.
+            except (IndexError, RuntimeError, ValueError):
                 return list(range(len(outputs)))
             with np.errstate(all="ignore"):
                 wrong = [

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import more_torch_peers
 import shardwise as sw
 from op_table import BINARY, FLOATS, REDUCTIONS, UNARY
 from shardwise._core import facts
@@ -99,7 +100,7 @@ def dropout(x, p=0.5, seed=0):
 
 
 def cumsum(x, axis=None):
-    return x.flatten().cumsum(0, dtype=x.dtype) if axis is None else x.cumsum(axis, dtype=x.dtype)
+    return x.flatten().cumsum(0) if axis is None else x.cumsum(axis)
 
 
 def topk(x, k, axis=-1, largest=True):
@@ -213,10 +214,16 @@ def attention(
     return out.transpose(1, 2)
 
 
+def flashmask_attention(q, k, v, ranges=None, causal=False):
+    sizes = q.shape[2], q.shape[1]
+    mask = None if ranges is None else more_torch_peers.flash_mask(ranges, *sizes, causal)
+    return attention(q, k, v, mask, causal, align_to_last_key=True)
+
+
 # Each takes its op's inputs and attributes, and gives its outputs. Statistics have no gradient.
 PEERS = {
     **{op: by_aten_name(op) for op in [*UNARY, *BINARY, "where"] if facts(op)[2]},
-    **{op: reduction(by_aten_name(op)) for op in REDUCTIONS},
+    **{op: reduction(by_aten_name(op)) for op in REDUCTIONS if facts(op)[2]},
     "matmul": matmul,
     "fused_gemm_epilogue": fused_gemm_epilogue,
     "einsum": lambda *x, equation: torch.einsum(equation, *x),
@@ -277,6 +284,12 @@ PEERS = {
     ),
     "one_hot": lambda x, num_classes: F.one_hot(x, num_classes).float(),
     "conv2d": F.conv2d,
+    "flashmask_attention": flashmask_attention,
+    "fused_dropout_add": lambda x, y, **attrs: dropout(x, **attrs) + y,
+    "bernoulli": lambda x, p, seed=0: (~kept(x.shape, np.ceil(p * 2**24) / 2**24, seed)).to(
+        x.dtype
+    ),
+    **more_torch_peers.PEERS,
 }
 
 
@@ -293,9 +306,13 @@ def call_in_float64(op, tensors, attrs):
     )
 
 
+def tensors_of(arrays):
+    return [a if a is None else torch.tensor(a, requires_grad=a.dtype.kind == "f") for a in arrays]
+
+
 def out_grads_for(op, arrays, attrs):
     """A gradient for each output that has one, by the output's place."""
-    tensors = [torch.tensor(a, requires_grad=a.dtype.kind == "f") for a in arrays]
+    tensors = tensors_of(arrays)
     rng = np.random.default_rng(1)
     return {
         i: np.asarray(rng.integers(-9, 9, tuple(result.shape)) / 4)
@@ -306,14 +323,14 @@ def out_grads_for(op, arrays, attrs):
 
 def by_torch(op, arrays, attrs, out_grads):
     """The op's outputs, and the gradients of its inputs."""
-    tensors = [torch.tensor(a, requires_grad=a.dtype.kind == "f") for a in arrays]
+    tensors = tensors_of(arrays)
     results = call_peer(op, tensors, attrs)
     if out_grads:
         torch.autograd.backward(
             [results[i] for i in out_grads], [*map(torch.tensor, out_grads.values())]
         )
     values = [result.detach().numpy() for result in results if result is not None]
-    return values, [t.grad.numpy() for t in tensors if t.grad is not None]
+    return values, [t.grad.numpy() for t in tensors if t is not None and t.grad is not None]
 
 
 def by_shardwise(plan, arrays, out_grads):
@@ -334,6 +351,6 @@ def by_shardwise(plan, arrays, out_grads):
 def some_strategies(op, arrays, attrs, count):
     """Up to `count` plans on a 2x3 mesh, from all over the list."""
     mesh = sw.Mesh([2, 3])
-    specs = [sw.TensorSpec(a.shape, mesh, dtype=a.dtype) for a in arrays]
+    specs = [a if a is None else sw.TensorSpec(a.shape, mesh, dtype=a.dtype) for a in arrays]
     plans = sw.strategies(op, specs, attrs, mesh=mesh)
     return plans[:: 1 + len(plans) // count]

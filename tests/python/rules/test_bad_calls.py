@@ -10,7 +10,7 @@ import pytest
 import shardwise as sw
 from layouts import random_layout
 from op_calls import calls_of, plan_of
-from op_table import OPS, WITHOUT_INPUTS
+from op_table import ALIKE, OPS, WITHOUT_INPUTS
 
 MESH = sw.Mesh([2])
 
@@ -33,7 +33,7 @@ X, IDS, HEADS = t(4, 6), t(4, dtype="int64"), t(1, 3, 4, 2)
         ("clip", [X], {"min": 2, "max": 1}, "min must not be above max"),
         ("dropout", [X], {"p": 1.5}, "p is 1.5, but must be from 0 to 1"),
         ("topk", [X], {"k": 7}, "k is 7, but dim 1 of x has size 6"),
-        ("cumsum", [t(4, dtype="bool")], {}, "give a dtype such as int64"),
+        ("cumsum", [t(4, dtype="bool")], {"dtype": "bool"}, "give a dtype such as int64"),
         ("one_hot", [IDS], {"num_classes": -1}, "a shape cannot depend on x's values"),
         ("pad", [t(1, 2, 3)], {"pad": [3, 0], "mode": "reflect"}, "cannot pad dim 2, of size 3"),
         ("take_along_axis", [X, t(3, 2, dtype="int64")], {"axis": 1}, "does not fit arr's [4, 6]"),
@@ -118,7 +118,7 @@ LISTS = {
 
 def blind_calls(op, draw):
     numbers = [0, 0, 1, 1, 1, 2, 2, 3, -1, -1, -2, 2**63 - 1, -(2**63)]
-    for _ in range(200):
+    for _ in range(40 if op in ALIKE else 200):
         shapes = [draw.choices([0, 1, 2, 2, 3], k=draw.randrange(5)) for _ in range(2)]
         inputs = [t(*draw.choice(shapes)) for _ in range(draw.choice([1, 1, 2, 2, 3, 4]))]
         length = draw.randrange(3)

@@ -67,3 +67,11 @@ def test_a_stored_dispatch_that_is_not_its_strategys_is_refused(tmp_path, change
     path.write_text(json.dumps(fields))
     with pytest.raises(ValueError, match=r"steps\[1\]"):
         sw.load(path)
+
+
+@pytest.mark.parametrize("strategy", ["t@e/t", "t/t@e", "t@e/e", "e/t@e", "t@e/t@e"])
+def test_an_id_holds_wherever_the_dispatching_axis_stands(strategy):
+    mesh = sw.Mesh([2, 3])
+    specs = [sw.TensorSpec(x.shape, mesh, dtype=x.dtype) for x in plan_for(13, 2, 7).given]
+    plan = sw.infer_forward("experts", specs, strategy=strategy)
+    assert plan.strategy == strategy and sw.verify(plan).ok

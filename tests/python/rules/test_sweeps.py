@@ -1,11 +1,16 @@
 """Every strategy of every op gives the unsharded result."""
 
+import itertools
+import random
+
 import pytest
 
 import shardwise as sw
-from op_table import DTYPES, OPS, takes, usual_dtype
+from effort import THOROUGH
+from op_table import ALIKE, COSTLY, DTYPES, OPS, takes, usual_dtype
 
-MESHES = [[2], [3], [1, 2], [2, 2], [2, 3]]
+# With the core ops, which test_strategies.py has.
+ON_THREE_AXES = {"add", "sum", "max", "reshape", "concat", "softmax", "embedding", "cumsum", "pad"}
 
 
 def assert_verifies(op, mesh, dtype):
@@ -14,26 +19,38 @@ def assert_verifies(op, mesh, dtype):
     assert report.cases > 0
 
 
+def meshes_for(op):
+    if op in COSTLY:
+        return [[3], *[[2, 2]] * (THOROUGH or not op.endswith("_grad"))]
+    if THOROUGH or op.removesuffix("_grad") in ON_THREE_AXES:
+        return [[2], [3], [1, 2], [2, 3], [2, 2, 2]]
+    return [[3]] if op in ALIKE else [[3], [2, 2]]
+
+
 @pytest.mark.parametrize("op", OPS)
 def test_on_meshes_of_up_to_three_axes(op):
-    # Some have too many strategies on three axes; see test_products.
-    many = op.startswith(("einsum_grad", "conv2d", "attention", "put_along_axis"))
-    meshes = MESHES if many else [*MESHES, [2, 2, 2]]
-    assert_verifies(op, [sw.Mesh(shape) for shape in meshes], usual_dtype(op))
+    assert_verifies(op, [sw.Mesh(shape) for shape in meshes_for(op)], usual_dtype(op))
 
 
 @pytest.mark.parametrize("op", OPS)
 def test_other_dtypes(op):
-    dtypes = [dtype for dtype in DTYPES if dtype != usual_dtype(op) and takes(op, dtype)]
-    assert len(dtypes) >= 3
+    others = [dtype for dtype in DTYPES if dtype not in (usual_dtype(op), "bfloat16")]
+    random.Random(op).shuffle(others)
+    taken = (dtype for dtype in ["bfloat16", *others] if takes(op, dtype))
+    dtypes = list(itertools.islice(taken, None if THOROUGH else 1 if op in COSTLY else 2))
+    assert dtypes
     for dtype in dtypes:
         # A second axis brings in nothing that depends on the dtype, but for a half type's rounding.
-        assert_verifies(op, [sw.Mesh([3]), *[sw.Mesh([2, 2])] * (dtype == "bfloat16")], dtype)
+        twice = dtype == "bfloat16" and THOROUGH
+        assert_verifies(op, [sw.Mesh([3]), *[sw.Mesh([2, 2])] * twice], dtype)
 
 
 @pytest.mark.parametrize(
     ("equation", "shapes", "mesh"),
-    [("ij,jk,kl->li", [(3, 4), (4, 5), (5, 2)], [2, 2]), ("ij,kj", [(3, 4), (5, 4)], [2, 2, 2])],
+    [
+        ("ij,jk,kl->li", [(3, 4), (4, 5), (5, 2)], [2, 2] if THOROUGH else [3]),
+        ("ij,kj", [(3, 4), (5, 4)], [2, 2, 2] if THOROUGH else [2, 2]),
+    ],
 )
 def test_products(equation, shapes, mesh):
     inputs = [sw.TensorSpec(shape, sw.Mesh(mesh)) for shape in shapes]

@@ -63,6 +63,28 @@ void AddTo(absl::Span<double> sum, double scale, absl::Span<const double> x) {
   for (size_t i = 0; i < x.size(); ++i) sum[i] += scale * x[i];
 }
 
+// Whether a flash mask or its window hides key t from query i, of [batch, seq,
+// head].
+bool IsHidden(const ReferenceCall& call, const Shape& i, int64_t t,
+              int64_t ahead) {
+  const auto sides = call.attr<Ints>("window_size");
+  if (!sides.empty() && (ahead < -sides.front() || ahead > sides.back()))
+    return true;
+  const Values* ranges = call.input("startend_row_indices");
+  if (ranges == nullptr) return false;
+  const int64_t head = i[2] * ranges->shape[1] / call.input("q")->shape[2];
+  std::vector<double> ends;
+  ends.reserve(4);
+  for (int64_t e = 0; e < ranges->shape[3]; ++e)
+    ends.push_back(At(*ranges, {i[0], head, t, e}));
+  if (call.attr<bool>("causal")) ends.resize(2, HUGE_VAL);
+  if (!call.attr<bool>("causal") && ends.size() == 2)
+    ends = {ends[0], HUGE_VAL, 0, ends[1]};
+  const auto row = static_cast<double>(i[1]);
+  return (row >= ends[0] && row < ends[1]) ||
+         (ends.size() == 4 && row >= ends[2] && row < ends[3]);
+}
+
 void Attention(ReferenceCall& call) {
   const Values& q = *call.input("q");
   const Values& k = *call.input("k");
@@ -76,6 +98,7 @@ void Attention(ReferenceCall& call) {
   const bool adds =
       mask != nullptr && IsFloat(DTypeOf(call.call(), "attn_mask"));
   const auto causal = call.attr<bool>("causal");
+  const bool is_flash = call.call().op->name.starts_with("flashmask");
   const double window = NumberAttr(call, "window", HUGE_VAL);
   const int64_t shift =
       call.attr<bool>("align_to_last_key") ? k.shape[1] - q.shape[1] : 0;
@@ -99,7 +122,7 @@ void Attention(ReferenceCall& call) {
     std::vector<double> p;
     for (int64_t t = 0; t < k.shape[1]; ++t) {
       const int64_t ahead = t - i[1] - shift;
-      if ((causal && ahead > 0) ||
+      if ((causal && ahead > 0) || (is_flash && IsHidden(call, i, t, ahead)) ||
           static_cast<double>(std::abs(ahead)) >= window)
         continue;
       const double masked =
@@ -169,6 +192,46 @@ std::vector<Example> AttentionExamples(const Sizes& sizes, DType /*dtype*/) {
               {"window", int64_t{3}}})};
 }
 
+std::vector<Example> FlashExamples(const Sizes& sizes, DType /*dtype*/) {
+  const auto [h, s, t, a, b] = sizes;
+  const auto ranged = [](const Shape& q, int64_t kv_heads, int64_t heads,
+                         int64_t ends, bool causal) {
+    const Shape k = {q[0], q[1], kv_heads, 2};
+    Example example = Shaped({q, k, k}, {{"causal", causal}});
+    example.inputs.emplace_back(
+        Example::Input{{q[0], heads, q[1], ends}, DType::kInt32});
+    return example;
+  };
+  return {ranged({1, t + 1, 4, 2}, 2, 2, 2, true),
+          ranged({a, b + 2, 1, 2}, 1, 1, 4, false),
+          Shaped({{1, b + 2, 1, 2}, {1, s, 1, 2}, {1, s, 1, 2}},
+                 {{"window_size", Ints{2, 1}}})};
+}
+
+Domain Ranged(const OpCall& call, absl::string_view input) {
+  if (input != "startend_row_indices") return {.agreed = Domain::kFinite};
+  return {Domain::kIndex,
+          call.declaration.tensors[call.FindTensor("q")].dims[1].size + 1};
+}
+
+// Random ranges hide so much that few queries have two keys to weigh. So all
+// queries see every third key, and in the first sample the second.
+void Uncover(const OpCall& call, ValueList& inputs) {
+  const size_t input =
+      *OperandIndex(call.op->inputs, "startend_row_indices", "input");
+  if (input >= inputs.size()) return;
+  std::optional<Values>& ranges = inputs[input];
+  if (!ranges) return;
+  const bool first_is_open =
+      ranges->shape[3] == (GetAttr<bool>(call.attrs, "causal") ? 1 : 2);
+  const auto queries = static_cast<double>(
+      call.declaration.tensors[call.FindTensor("q")].dims[1].size);
+  ForEachIndex(ranges->shape, [&](const Shape& i) {
+    if (i[2] % 3 == 0 || (i[2] == 1 && i[0] == 0))
+      At(*ranges, i) = first_is_open && i[3] == 0 ? queries : 0;
+  });
+}
+
 // Whether 0 * NaN from a hidden key reaches a query depends on a kernel's
 // blocks.
 Domain Masked(const OpCall& call, absl::string_view /*input*/) {
@@ -185,6 +248,12 @@ References Table() {
           {Rope, nullptr, nullptr, positions});
   AddPair(table, "attention", {Attention, AttentionExamples, nullptr, Masked},
           {Attention, nullptr, nullptr, Masked});
+  AddPair(table, "flashmask_attention",
+          {.compute = Attention,
+           .examples = FlashExamples,
+           .domain = Ranged,
+           .prepare = Uncover},
+          {.compute = Attention, .domain = Ranged, .prepare = Uncover});
   return table;
 }
 

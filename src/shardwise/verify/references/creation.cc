@@ -1,4 +1,6 @@
-// References for the ops without inputs.
+// References for the ops without inputs, and for those that read only a shape.
+#include <algorithm>
+
 #include "shardwise/verify/references/indexing.h"
 
 namespace shardwise::creation_references {
@@ -28,6 +30,17 @@ void AssignValue(ReferenceCall& call) {
   for (const int64_t value : call.attr<Ints>("values"))
     values.push_back(static_cast<double>(value));
   call.Set("out", {ShapeAttr(call, "shape"), values});
+}
+
+void Like(ReferenceCall& call) {
+  Values values = *call.inputs()[0];
+  std::ranges::fill(values.data,
+                    NumberAttr(call, "fill_value", NumberAttr(call, "value")));
+  call.Set(call.call().op->outputs[0], std::move(values));
+}
+
+void Numel(ReferenceCall& call) {
+  call.Set("out", {{}, {static_cast<double>(call.input("x")->data.size())}});
 }
 
 // Each of `calls` in the sweep's dtype.
@@ -64,10 +77,25 @@ std::vector<Example> ConstantExamples(const Sizes& s, DType dtype) {
        {{"shape", Ints{3}}, {"values", std::vector{0.5, -HUGE_VAL, 3.0}}}});
 }
 
-const BuiltInReferences kReferences({{"full", {Full, FullExamples}},
-                                     {"arange", {Arange, ArangeExamples}},
-                                     {"assign_value",
-                                      {AssignValue, ConstantExamples}}});
+References Table() {
+  const auto with = [](const Attrs& attrs) {
+    return [attrs](const Sizes& s, DType) {
+      return std::vector{Shaped({{s[0], s[1]}}, attrs)};
+    };
+  };
+  References table = {
+      {"full", {Full, FullExamples}},
+      {"arange", {Arange, ArangeExamples}},
+      {"assign_value", {AssignValue, ConstantExamples}},
+      {"full_like",
+       {Like, with({{"fill_value", int64_t{3}}, {"dtype", "int32"}})}},
+      {"empty_like", {Like, with({})}},
+      {"numel", {Numel, with({})}}};
+  AddPair(table, "fill", {Like, with({{"value", true}})}, {Like});
+  return table;
+}
+
+const BuiltInReferences kReferences(Table());
 
 }  // namespace
 }  // namespace shardwise::creation_references

@@ -60,6 +60,9 @@ inline Dual operator/(Dual a, Dual b) {
 inline Dual exp(Dual x) {
   return Chain(std::exp(x.value), x, std::exp(x.value));
 }
+inline Dual expm1(Dual x) {
+  return Chain(std::expm1(x.value), x, std::exp(x.value));
+}
 inline Dual log(Dual x) { return Chain(std::log(x.value), x, 1 / x.value); }
 inline Dual log1p(Dual x) {
   return Chain(std::log1p(x.value), x, 1 / (1 + x.value));

@@ -3,72 +3,12 @@
 #include <cmath>
 
 #include "shardwise/verify/references/activation.h"
-#include "shardwise/verify/references/dual.h"
-#include "shardwise/verify/references/indexing.h"
+#include "shardwise/verify/references/pointwise.h"
 
 namespace shardwise::elementwise_references {
 namespace {
 
-Shape CommonShape(const ReferenceCall& call) {
-  Shape common;
-  for (const auto& input : call.inputs()) {
-    if (input) common = Broadcast(common, input->shape);
-  }
-  return common;
-}
-
-using dual::Dual;
-
-struct Arguments {
-  Dual x;
-  Dual y;
-  double condition;
-  ReferenceCall& call;
-
-  double attr(absl::string_view name, double unset = 0) const {
-    return NumberAttr(call, name, unset);
-  }
-  DType dtype() const { return DTypeOf(call.call(), "x"); }
-};
-
-using Function = Dual (*)(const Arguments&);
-
-// Sets out, or x_grad and y_grad if the call has out_grad.
-void Evaluate(ReferenceCall& call, Function function) {
-  const Values* x = call.input("x");
-  const Values* y = call.input("y");
-  const Values* condition = call.input("condition");
-  const Values* grad = call.input("out_grad");
-  const bool lone = call.call().op->outputs.size() == 1;
-  const Shape shape = CommonShape(call);
-  Values out = Values::Zeros(shape);
-  Values x_grad = Values::Zeros(x != nullptr ? x->shape
-                                : lone       ? shape
-                                             : ShapeAttr(call, "x_shape"));
-  Values y_grad =
-      Values::Zeros(y != nullptr ? y->shape : ShapeAttr(call, "y_shape"));
-  ForEachIndex(shape, [&](const Shape& i) {
-    const auto of = [&](const Values* values) {
-      return values != nullptr ? At(*values, i) : 0;
-    };
-    const Dual point =
-        function({{of(x), 1, {}}, {of(y), {}, 1}, of(condition), call});
-    if (grad == nullptr) {
-      At(out, i) = point.value;
-      return;
-    }
-    if (point.slopes[0]) At(x_grad, i) += of(grad) * *point.slopes[0];
-    if (point.slopes[1]) At(y_grad, i) += of(grad) * *point.slopes[1];
-  });
-  call.Set("out", std::move(out));
-  call.Set("x_grad", std::move(x_grad));
-  call.Set("y_grad", std::move(y_grad));
-}
-
-// Nothing is subtracted, so the tails keep their digits.
-Dual Sigmoid(Dual x) {
-  return x < 0 ? exp(x) / (1 + exp(x)) : 1 / (1 + exp(-x));
-}
+using namespace pointwise;  // NOLINT(*-using-namespace)
 
 Dual Gated(const Arguments& a) { return a.x * Sigmoid(a.x) * a.y; }
 
@@ -131,33 +71,66 @@ Dual Floored(const Arguments& a) {
   return a.y == 0 ? a.x.value / a.y.value : -Rest(a).slopes[1].value_or(0);
 }
 
+// As the op's own arithmetic leaves it, where a jump follows.
+double Computed(const Arguments& a, double value) {
+  return IsFloat(a.dtype()) && a.dtype() != DType::kFloat64
+             ? static_cast<float>(value)
+             : value;
+}
+
+Dual Truncated(const Arguments& a) {
+  return std::trunc(Computed(a, a.x.value / a.y.value));
+}
+
+Dual Rounded(const Arguments& a) {
+  const double decimals = a.attr("decimals");
+  const double unit = Computed(a, std::pow(10, std::abs(decimals)));
+  if (decimals < 0) return std::nearbyint(Computed(a, a.x.value / unit)) * unit;
+  const double units = Computed(a, a.x.value * unit);
+  return std::isinf(units) ? a.x.value : std::nearbyint(units) / unit;
+}
+
+// Whether only y is a number.
+bool Lacks(const Arguments& a) {
+  return std::isnan(a.x.value) && !std::isnan(a.y.value);
+}
+
+void AddAll(ReferenceCall& call) {
+  Values sum = Values::Zeros(call.inputs()[0].value_or(Values()).shape);
+  for (const auto& term : call.inputs()) {
+    if (term)
+      std::ranges::transform(sum.data, term->data, sum.data.begin(),
+                             std::plus());
+  }
+  call.Set("out", sum);
+  for (int64_t i = 0; i < call.attr<int64_t>("num"); ++i)
+    call.Set(absl::StrCat("x_grad", i), sum);
+}
+
+void LabelSmooth(ReferenceCall& call) {
+  const Values* grad = call.input("out_grad");
+  const Values* prior = call.input("prior_dist");
+  const auto epsilon = call.attr<double>("epsilon");
+  Values values = grad != nullptr ? *grad : *call.input("label");
+  const int64_t classes = values.shape.back();
+  Values prior_grad =
+      Values::Zeros(prior != nullptr ? prior->shape : Shape{classes});
+  for (int64_t i = 0; double& value : values.data) {
+    const int64_t c = i++ % classes;
+    prior_grad.data[c] += epsilon * value;
+    value *= 1 - epsilon;
+    if (grad == nullptr)
+      value += epsilon * (prior != nullptr ? prior->data[c]
+                                           : 1 / static_cast<double>(classes));
+  }
+  call.Set(call.call().op->outputs[0], std::move(values));
+  call.Set("prior_dist_grad", std::move(prior_grad));
+}
+
 template <typename Operator>
 Dual Bits(const Arguments& a) {
   return static_cast<double>(Operator()(static_cast<int64_t>(a.x.value),
                                         static_cast<int64_t>(a.y.value)));
-}
-
-void Dropout(ReferenceCall& call) {
-  Values values = *call.inputs()[0];
-  const auto p = call.attr<double>("p");
-  const bool upscales = call.attr<std::string>("mode") == "upscale_in_train";
-  Values mask{values.shape, {}};
-  if (const auto* axes = FindAttr<Ints>(call.call().attrs, "axis")) {
-    std::ranges::fill(mask.shape, 1);
-    for (const int64_t axis : *axes)
-      mask.shape[DimAt(axis, mask.shape)] =
-          values.shape[DimAt(axis, mask.shape)];
-  }
-  for (int64_t i = 0; i < NumElements(mask.shape); ++i)
-    mask.data.push_back(call.attr<bool>("training")
-                            ? DropoutFactor(p, call.attr<int64_t>("seed"), i)
-                            : 1);
-  ForEachIndex(values.shape, [&](const Shape& i) {
-    At(values, i) = At(mask, i) == 0
-                        ? 0
-                        : At(values, i) * At(mask, i) * (upscales ? 1 : 1 - p);
-  });
-  call.Set(call.call().op->outputs[0], std::move(values));
 }
 
 void Swiglu(ReferenceCall& call) {
@@ -198,15 +171,6 @@ void Cast(ReferenceCall& call) {
     }
   }
   call.Set(call.call().op->outputs[0], std::move(values));
-}
-
-std::vector<Example> UnaryExamples(const Sizes& s, DType /*dtype*/) {
-  return {Shaped({{s[0], s[1]}}), Shaped({{}})};
-}
-
-std::vector<Example> BinaryExamples(const Sizes& s, DType /*dtype*/) {
-  return {Shaped({{s[0], s[1]}, {s[0], s[1]}}), Shaped({{s[0], 1}, {s[1]}}),
-          Shaped({{}, {s[2]}})};
 }
 
 std::vector<Example> WhereExamples(const Sizes& s, DType /*dtype*/) {
@@ -254,13 +218,20 @@ std::vector<Example> PowerExamples(const Sizes& s, DType dtype) {
   return examples;
 }
 
-std::vector<Example> DropoutExamples(const Sizes& s, DType /*dtype*/) {
-  return {
-      Shaped({{s[0], s[1]}}, {{"seed", int64_t{-7}}}),
-      Shaped(
-          {{s[3], s[2], s[4]}},
-          {{"p", 0.25}, {"axis", Ints{-1, 1}}, {"mode", "downscale_in_infer"}}),
-      Shaped({{s[2]}}, {{"training", false}, {"mode", "downscale_in_infer"}})};
+std::vector<Example> RoundExamples(const Sizes& s, DType /*dtype*/) {
+  return {Shaped({{s[0], s[1]}}), Shaped({{s[2]}}, {{"decimals", int64_t{2}}}),
+          Shaped({{s[3]}}, {{"decimals", int64_t{-1}}})};
+}
+
+std::vector<Example> AddAllExamples(const Sizes& s, DType /*dtype*/) {
+  const Shape row = {s[2]};
+  return {Shaped({{s[0], s[1]}, {s[0], s[1]}}),
+          Shaped({row, row, row, row, row, row})};
+}
+
+std::vector<Example> SmoothExamples(const Sizes& s, DType /*dtype*/) {
+  return {Shaped({{s[0], s[1]}}),
+          Shaped({{s[3], s[2]}, {1, s[2]}}, {{"epsilon", 0.25}})};
 }
 
 std::vector<Example> SwigluExamples(const Sizes& s, DType dtype) {
@@ -268,16 +239,6 @@ std::vector<Example> SwigluExamples(const Sizes& s, DType dtype) {
   examples.back() = Shaped({{s[0], 2 * s[1]}});
   return examples;
 }
-
-// An op's value at a point. Small integers give an `exact` op exact results.
-struct Line {
-  const char* op;
-  Function value;
-  std::vector<Example> (*examples)(const Sizes&, DType) = UnaryExamples;
-  bool exact = false;
-  Domain::Kind x = Domain::kAny;
-  Domain::Kind y = Domain::kAny;
-};
 
 References Table() {
   using A = const Arguments&;
@@ -310,15 +271,33 @@ References Table() {
       {"sigmoid", [](A a) { return Sigmoid(a.x); }},
       {"tanh", [](A a) { return tanh(a.x); }},
       {"exp", [](A a) { return exp(a.x); }},
+      {"expm1", [](A a) { return expm1(a.x); }},
       {"square", [](A a) { return a.x * a.x; }},
-      {"sin", [](A a) { return sin(a.x); }},
-      {"cos", [](A a) { return cos(a.x); }},
       {"abs", [](A a) { return abs(a.x); }},
       {"erf", [](A a) { return erf(a.x); }},
       {"softplus", Softplus, SoftplusExamples},
       {"clip", Clip, ClipExamples},
       {"floor_divide", Floored, BinaryExamples, false, kAny, kNonZero},
       {"remainder", Rest, BinaryExamples, false, kAny, kNonZero},
+      {"trunc_divide", Truncated, BinaryExamples, false, kAny, kNonZero},
+      {.op = "div_scale",
+       .value = [](A a) { return a.x / a.attr("scale"); },
+       .attrs = {{"scale", -3.0}}},
+      {"assign", [](A a) { return a.x; }, UnaryExamples, true},
+      {"floor", [](A a) { return Dual(std::floor(a.x.value)); }},
+      {"ceil", [](A a) { return Dual(std::ceil(a.x.value)); }},
+      {"trunc", [](A a) { return Dual(std::trunc(a.x.value)); }},
+      {"round", Rounded, RoundExamples},
+      {"sign",
+       [](A a) {
+         return Dual(a.x > 0 ? 1 : a.x < 0 ? -1 : a.x.value);
+       }},
+      {"heaviside", [](A a) { return a.x == 0 ? a.y : Dual(a.x > 0); },
+       BinaryExamples},
+      {"fmax", [](A a) { return a.x < a.y || Lacks(a) ? a.y : a.x; },
+       BinaryExamples},
+      {"fmin", [](A a) { return a.x > a.y || Lacks(a) ? a.y : a.x; },
+       BinaryExamples},
       {"logical_and", [](A a) { return Dual(a.x != 0 && a.y != 0); },
        BinaryExamples},
       {"logical_or", [](A a) { return Dual(a.x != 0 || a.y != 0); },
@@ -332,6 +311,9 @@ References Table() {
       {"bitwise_not",
        [](A a) { return (a.dtype() == DType::kBool ? 1 : -1) - a.x; }},
       {.op = "log", .value = [](A a) { return log(a.x); }, .x = kNonNegative},
+      {.op = "log1p",
+       .value = [](A a) { return log1p(a.x); },
+       .x = kNonNegative},
       {.op = "sqrt",
        .value = [](A a) { return pow(a.x, 0.5); },
        .x = kNonNegative},
@@ -339,21 +321,14 @@ References Table() {
        .value = [](A a) { return pow(a.x, -0.5); },
        .x = kNonNegative},
   };
-  References table;
-  for (const Line& line : lines) {
-    const Reference reference{
-        [line](ReferenceCall& call) { Evaluate(call, line.value); },
-        line.examples, line.exact ? Exact : nullptr,
-        [line](const OpCall&, absl::string_view input) {
-          return Domain{input == "x" ? line.x : input == "y" ? line.y : kAny};
-        }};
-    AddPair(table, line.op, reference, reference);
-  }
+  References table = pointwise::Table(lines);
   AddPair(table, "cast", {Cast, CastExamples}, {Cast});
   const Reference power{[](ReferenceCall& call) { Evaluate(call, Power); },
                         PowerExamples, nullptr, Bases};
   AddPair(table, "pow", power, power);
-  AddPair(table, "dropout", {Dropout, DropoutExamples}, {Dropout});
+  AddPair(table, "add_n", {AddAll, AddAllExamples, Exact},
+          {AddAll, nullptr, Exact});
+  AddPair(table, "label_smooth", {LabelSmooth, SmoothExamples}, {LabelSmooth});
   AddPair(table, "swiglu", {Swiglu, SwigluExamples}, {Swiglu});
   return table;
 }

@@ -114,7 +114,7 @@ void AddPair(References& references, const std::string& op, Reference forward,
     return examples;
   };
   references.emplace_back(op, std::move(forward));
-  if (!FindOp(op + "_grad").ok()) return;
+  if (!HasOp(op + "_grad")) return;
   references.emplace_back(op + "_grad", std::move(gradient));
 }
 

@@ -65,6 +65,22 @@ Pairs ByTuple(const ReferenceCall& call, const Shape& x) {
           }};
 }
 
+Pairs Packed(const ReferenceCall& call, const Shape& x) {
+  const Values& index = *call.input("index");
+  const size_t lead = index.shape.size() - 1;
+  Shape shape(index.shape.begin(), index.shape.end() - 1);
+  shape.insert(shape.end(), x.begin() + index.shape.back(), x.end());
+  return {shape, [&index, lead, x](const Shape& i) {
+            Shape entry(i.begin(), i.begin() + lead);
+            Shape place;
+            for (entry.push_back(0); entry.back() < index.shape.back();
+                 ++entry.back())
+              place.push_back(Wrap(At(index, entry), x[place.size()]));
+            place.insert(place.end(), i.begin() + lead, i.end());
+            return place;
+          }};
+}
+
 using Pairer = Pairs (*)(const ReferenceCall&, const Shape&);
 
 auto Taking(const std::string& name, Pairer pairer) {
@@ -126,14 +142,21 @@ void Spread(const std::string& reduce, const std::vector<Term>& terms,
   }
 }
 
+// scatter_nd_add has no attribute, and always does.
+bool Accumulates(const Attrs& attrs) {
+  return FindAttr<bool>(attrs, "accumulate") != nullptr
+             ? GetAttr<bool>(attrs, "accumulate")
+             : std::ranges::all_of(attrs, [](const auto& attr) {
+                 return attr.first.ends_with("_shape");
+               });
+}
+
 std::string ReduceOf(const Attrs& attrs) {
   if (const auto* reduce = FindAttr<std::string>(attrs, "reduce"))
     return *reduce;
   const auto* overwrite = FindAttr<bool>(attrs, "overwrite");
-  return (overwrite != nullptr ? !*overwrite
-                               : GetAttr<bool>(attrs, "accumulate"))
-             ? "add"
-             : "assign";
+  if (overwrite != nullptr) return *overwrite ? "assign" : "add";
+  return Accumulates(attrs) ? "add" : "assign";
 }
 
 auto Putting(const std::string& name, const std::string& written,
@@ -153,7 +176,7 @@ auto Putting(const std::string& name, const std::string& written,
     });
     const std::string reduce = ReduceOf(call.call().attrs);
     const bool keeps_self =
-        call.attr<bool>("include_self") || call.attr<bool>("accumulate");
+        call.attr<bool>("include_self") || Accumulates(call.call().attrs);
     for (size_t i = 0; i < terms.size(); ++i) {
       if (keeps_self || terms[i].empty())
         terms[i].insert(terms[i].begin(),
@@ -189,6 +212,12 @@ Domain Indices(const OpCall& call, absl::string_view input) {
   for (const char* name : {"x", "arr", "x_grad", "arr_grad"})
     x = std::max(x, call.FindTensor(name));
   const Shape shape = call.declaration.tensors[x].shape();
+  if (absl::StrContains(call.op->name, "_nd")) {
+    const int64_t count =
+        call.declaration.tensors[call.FindTensor(input)].shape().back();
+    return {Domain::kIndex,
+            *std::min_element(shape.begin(), shape.begin() + count), -1};
+  }
   int64_t dim = GetAttr<int64_t>(call.attrs, "axis");
   if (std::isdigit(input.back()) != 0)
     dim = std::stoi(std::string(input.substr(7)));
@@ -252,6 +281,19 @@ std::vector<Example> IndexPutExamples(const Sizes& sizes, DType /*dtype*/) {
             Index({b}, DType::kInt32)}}};
 }
 
+std::vector<Example> PackedExamples(const Sizes& sizes, DType /*dtype*/) {
+  const auto [n, v, h, a, b] = sizes;
+  return {{{Input{{v, h}}, Index({n, 1})}},
+          {{Input{{a + 1, h}}, Index({b, 2, 2}, DType::kInt32)}}};
+}
+
+std::vector<Example> PackedAddExamples(const Sizes& s, DType dtype) {
+  std::vector<Example> examples = PackedExamples(s, dtype);
+  examples[0].inputs.emplace_back(Input{{s[0], s[2]}});
+  examples[1].inputs.emplace_back(Input{{s[4], 2}});
+  return examples;
+}
+
 References Table() {
   References table;
   const auto add = [&](const char* op, const auto& compute, auto examples) {
@@ -267,6 +309,8 @@ References Table() {
   add("take_along_axis", Taking("arr", AlongAxis), TakeExamples);
   add("put_along_axis", Putting("arr", "values", AlongAxis), PutExamples);
   add("scatter", Putting("x", "updates", ByList), ScatterExamples);
+  add("gather_nd", Taking("x", Packed), PackedExamples);
+  add("scatter_nd_add", Putting("x", "updates", Packed), PackedAddExamples);
   add("index_put", Putting("x", "value", ByTuple), IndexPutExamples);
   const auto examples = [](const Sizes& s,
                            DType dtype) -> std::vector<Example> {

@@ -71,7 +71,8 @@ double Product(const Row& x) {
 Rows RowsOf(const ReferenceCall& call) {
   const Values* x = call.input("x");
   return {x != nullptr ? x->shape : ShapeAttr(call, "x_shape"),
-          call.attr<Ints>("axis"), call.attr<bool>("keepdim")};
+          call.attr<bool>("asvector") ? Ints() : call.attr<Ints>("axis"),
+          call.attr<bool>("keepdim")};
 }
 
 std::vector<Example> Examples(const Sizes& s, DType /*dtype*/) {
@@ -160,6 +161,87 @@ double FirstLargest(const Row& x) {
   return static_cast<double>(std::ranges::find_if(x, is_it) - x.begin());
 }
 
+double FirstSmallest(Row x) {
+  for (double& value : x) value = -value;
+  return FirstLargest(x);
+}
+
+double Length(Row x, double order) {
+  for (double& value : x)
+    value = order == 0 ? (value != 0 ? 1 : 0) : std::abs(value);
+  if (std::isinf(order)) return order > 0 ? Largest(x) : Smallest(x);
+  if (order == 0) return Sum(x);
+  for (double& value : x) value = std::pow(value, order);
+  return std::pow(Sum(x), 1 / order);
+}
+
+// For an infinite order, each element that ties gets the whole gradient.
+double LengthSlope(double x, double length, double order, double epsilon) {
+  const double sign = x > 0 ? 1 : x < 0 ? -1 : 0;
+  if (std::isinf(order)) return std::abs(x) == length ? sign : 0;
+  if (x == 0 && (order == 1 || !std::isnan(length))) return 0;
+  return sign * std::pow(std::abs(x), order - 1) /
+         (std::pow(length, order - 1) + epsilon);
+}
+
+void Norm(ReferenceCall& call) {
+  const Rows rows = RowsOf(call);
+  const double order = NumberAttr(call, "porder", 2);
+  const Values* grad = call.input("out_grad");
+  const auto length = [&](size_t r) {
+    return Length(rows.Of(call.input("x"), r), order);
+  };
+  if (grad == nullptr) return call.Set("out", rows.Reduce(length));
+  call.Set("x_grad", rows.Map([&](size_t r) {
+    Row row = rows.Of(call.input("x"), r);
+    const double own =
+        std::isinf(order) ? length(r) : call.input("out")->data[r];
+    for (double& x : row)
+      x = order == 0
+              ? 0
+              : grad->data[r] *
+                    LengthSlope(x, own, order, call.attr<double>("epsilon"));
+    return row;
+  }));
+}
+
+std::vector<Example> NormExamples(const Sizes& s, DType /*dtype*/) {
+  return {Shaped({{s[0], s[1]}}),
+          Shaped({{s[3], s[2]}},
+                 {{"porder", 3.0}, {"asvector", true}, {"keepdim", true}}),
+          Shaped({{s[2], s[4]}}, {{"porder", HUGE_VAL}, {"axis", Ints{0}}}),
+          Shaped({{s[1]}}, {{"porder", int64_t{1}}}),
+          Shaped({{s[2]}}, {{"porder", int64_t{0}}})};
+}
+
+void SquaredNorm(ReferenceCall& call) {
+  Values x = *call.input("x");
+  const Values* grad = call.input("out_grad");
+  for (double& value : x.data)
+    value *= grad != nullptr ? 2 * grad->data[0] : value;
+  call.Set("out", {{1}, {Sum(x.data)}});
+  call.Set("x_grad", std::move(x));
+}
+
+void LogSumExp(ReferenceCall& call) {
+  const Rows rows = RowsOf(call);
+  if (const Values* grad = call.input("out_grad")) {
+    return call.Set("x_grad", rows.Map([&](size_t r) {
+      Row row = rows.Of(call.input("x"), r);
+      for (double& x : row)
+        x = grad->data[r] * std::exp(x - call.input("out")->data[r]);
+      return row;
+    }));
+  }
+  call.Set("out", rows.Reduce([&](size_t r) {
+    Row row = rows.Of(call.input("x"), r);
+    const double max = row.empty() ? -HUGE_VAL : Largest(row);
+    if (std::isinf(max)) return max;
+    for (double& x : row) x = std::exp(x - max);
+    return max + std::log(Sum(row) * (1 + call.Noise()));
+  }));
+}
+
 double Zeros(const Row& x) {
   return static_cast<double>(std::ranges::count(x, 0));
 }
@@ -216,6 +298,7 @@ References Table() {
        Forward([](R x) { return Zeros(x) < Count(x) ? 1.0 : 0.0; }, false)},
       {"all", Forward([](R x) { return Zeros(x) == 0 ? 1.0 : 0.0; }, false)},
       {"argmax", Forward(FirstLargest, true)},
+      {"argmin", Forward(FirstSmallest, true)},
   };
   using Out = const double*;
   AddPair(table, "sum", Forward(Sum, true),
@@ -251,6 +334,17 @@ References Table() {
                             false)));
   AddPair(table, "prod", Forward(Product, false, unit),
           Backward(ProductsOfOthers, false, unit));
+  const auto lengths = Within({Domain::kNonNegative}, "out");
+  AddPair(table, "p_norm", {Norm, NormExamples},
+          saving("p_norm", {.compute = Norm, .domain = lengths}));
+  AddPair(table, "frobenius_norm", {Norm, Examples},
+          saving("frobenius_norm", {.compute = Norm, .domain = lengths}));
+  const auto squared = [](const Sizes& s, DType) {
+    return std::vector{Shaped({{s[0], s[1]}}), Shaped({{}})};
+  };
+  AddPair(table, "squared_l2_norm", {SquaredNorm, squared}, {SquaredNorm});
+  AddPair(table, "logsumexp", {LogSumExp, Examples},
+          saving("logsumexp", {LogSumExp}));
   for (const char* op : {"softmax", "log_softmax"})
     AddPair(table, op, {Softmax, SoftmaxExamples}, saving(op, {SoftmaxGrad}));
   return table;

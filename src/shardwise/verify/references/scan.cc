@@ -1,4 +1,4 @@
-// References for cumsum, topk, argsort and their gradients.
+// References for the scans and sorts, and their gradients.
 #include <algorithm>
 
 #include "shardwise/verify/references/indexing.h"
@@ -43,6 +43,45 @@ void Cumsum(ReferenceCall& call) {
   });
   if (!forward || !flattens) values.shape = InputShapeOf(call);
   call.Set(forward ? "out" : "x_grad", std::move(values));
+}
+
+// A gradient goes back to where each extreme came from.
+void RunningExtreme(ReferenceCall& call) {
+  const Values* grad = call.input("out_grad");
+  const Shape x = InputShapeOf(call);
+  const bool flattens = FindAttr<int64_t>(call.call().attrs, "axis") == nullptr;
+  Values values = grad != nullptr ? Values::Zeros(x) : *call.input("x");
+  if (flattens || x.empty()) values.shape = {std::ssize(values.data)};
+  Values indices = grad != nullptr ? *call.input("indices") : values;
+  indices.shape = values.shape;
+  const size_t dim = SortedDim(call, values.shape);
+  const double sign = call.call().op->name == "cummax" ? 1 : -1;
+  ForEachIndex(values.shape, [&](const Shape& i) {
+    Shape other = i;
+    if (grad != nullptr) {
+      other[dim] = static_cast<int64_t>(At(indices, i));
+      At(values, other) += grad->data[&At(indices, i) - indices.data.data()];
+      return;
+    }
+    At(indices, i) = static_cast<double>(other[dim]--);
+    if (other[dim] < 0 || std::isnan(At(values, i)) ||
+        sign * At(values, i) >= sign * At(values, other))
+      return;
+    At(values, i) = At(values, other);
+    At(indices, i) = At(indices, other);
+  });
+  if (grad != nullptr || !flattens) values.shape = indices.shape = x;
+  call.Set(grad != nullptr ? "x_grad" : "out", std::move(values));
+  if (grad == nullptr) call.Set("indices", std::move(indices));
+}
+
+Domain Sources(const OpCall& call, absl::string_view input) {
+  if (input != "indices") return {};
+  const Shape shape = call.declaration.tensors[call.FindTensor(input)].shape();
+  return {Domain::kIndex,
+          shape.empty()
+              ? 1
+              : shape[DimAt(GetAttr<int64_t>(call.attrs, "axis"), shape)]};
 }
 
 void Sort(ReferenceCall& call) {
@@ -108,6 +147,11 @@ std::vector<Example> CumsumExamples(const Sizes& s, DType dtype) {
                   {"dtype", IsFloat(dtype) ? "float32" : "int64"}})};
 }
 
+std::vector<Example> ExtremeExamples(const Sizes& s, DType /*dtype*/) {
+  return {Shaped({{s[3], s[1]}}, {{"axis", int64_t{-1}}}),
+          Shaped({{s[2], s[4]}}, {{"dtype", "int32"}})};
+}
+
 std::vector<Example> TopkExamples(const Sizes& s, DType /*dtype*/) {
   return {Shaped({{s[3], s[1]}}, {{"k", int64_t{1}}}),
           Shaped({{s[0] + 2, s[4]}},
@@ -124,6 +168,9 @@ References Table() {
   References table = {{"argsort", {Sort, ArgsortExamples}}};
   AddPair(table, "cumsum", {Cumsum, CumsumExamples, Exact},
           {Cumsum, nullptr, Exact});
+  for (const char* op : {"cummax", "cummin"})
+    AddPair(table, op, {RunningExtreme, ExtremeExamples},
+            {RunningExtreme, nullptr, Exact, Sources});
   AddPair(table, "topk", {Sort, TopkExamples},
           {TopkGrad, nullptr, Exact, Places});
   return table;

@@ -61,6 +61,19 @@ void Unsqueeze(ReferenceCall& call) {
   call.Set("out", {shape, x.data});
 }
 
+void Flatten(ReferenceCall& call) {
+  const Values& x = *call.input("x");
+  Shape shape;
+  const auto dim = [&](const char* name) {
+    return DimAt(call.attr<int64_t>(name), x.shape);
+  };
+  for (size_t d = 0; d < x.shape.size(); ++d) {
+    if (d <= dim("start_axis") || d > dim("stop_axis")) shape.push_back(1);
+    shape.back() *= x.shape[d];
+  }
+  call.Set("out", {shape.empty() ? Shape{1} : shape, x.data});
+}
+
 void ReshapeGrad(ReferenceCall& call) {
   call.Set("x_grad", {InputShapeOf(call), call.input("out_grad")->data});
 }
@@ -81,8 +94,9 @@ void Transpose(ReferenceCall& call) {
 
 void BroadcastTo(ReferenceCall& call) {
   const Shape x = InputShapeOf(call);
-  const Values* grad = call.input("out_grad");
-  Shape out = grad != nullptr ? grad->shape : ShapeAttr(call, "shape");
+  const Values* like =
+      call.input(call.input("x") != nullptr ? "y" : "out_grad");
+  Shape out = like != nullptr ? like->shape : ShapeAttr(call, "shape");
   for (size_t d = 0; d < out.size(); ++d) {
     if (out[d] == -1) out[d] = x[d + x.size() - out.size()];
   }
@@ -112,6 +126,17 @@ void Slice(ReferenceCall& call) {
   Gather(call, x, out, [&](Shape i) {
     for (const int64_t axis : axes)
       i[DimAt(axis, x)] = taken[DimAt(axis, x)][i[DimAt(axis, x)]];
+    return i;
+  });
+}
+
+void Rows(ReferenceCall& call) {
+  const Shape x = InputShapeOf(call);
+  const auto begin = call.attr<int64_t>("begin_idx");
+  Shape out = x;
+  out[0] = call.attr<int64_t>("end_idx") - begin;
+  Gather(call, x, out, [&](Shape i) {
+    i[0] += begin;
     return i;
   });
 }
@@ -193,7 +218,9 @@ void Roll(ReferenceCall& call) {
 void Triangle(ReferenceCall& call) {
   const Shape& x = call.inputs()[0]->shape;
   const auto diagonal = call.attr<int64_t>("diagonal");
-  const bool lower = call.call().op->name.starts_with("tril");
+  const auto* flag = FindAttr<bool>(call.call().attrs, "lower");
+  const bool lower =
+      flag != nullptr ? *flag : call.call().op->name.starts_with("tril");
   Gather(call, x, x, [&](const Shape& i) {
     const int64_t above = i.back() - i[i.size() - 2];
     return above == diagonal || (above < diagonal) == lower ? std::optional(i)
@@ -201,27 +228,39 @@ void Triangle(ReferenceCall& call) {
   });
 }
 
+// stack, or unbind_grad, for which a piece may be absent.
 void Stack(ReferenceCall& call) {
-  const ValueList& inputs = call.inputs();
-  const bool forward = call.input("x0") != nullptr;
-  Shape shape = inputs[0]->shape;
+  const ValueList& pieces = call.inputs();
+  Shape shape;
+  for (const auto& piece : pieces) {
+    if (piece) shape = piece->shape;
+  }
   const auto axis = call.attr<int64_t>("axis");
-  if (forward)
-    shape.insert(axis < 0 ? shape.end() + axis + 1 : shape.begin() + axis,
-                 std::ssize(inputs));
+  shape.insert(axis < 0 ? shape.end() + axis + 1 : shape.begin() + axis,
+               std::max(std::ssize(pieces), call.attr<int64_t>("num")));
   const size_t d = DimAt(axis, shape);
-  Values out{shape, {}};
-  Values piece = out;
-  piece.shape.erase(piece.shape.begin() + d);
-  std::vector pieces(shape[d], piece);
+  Values whole{shape, {}};
   std::vector<size_t> used(shape[d]);
   ForEachIndex(shape, [&](const Shape& i) {
-    forward ? out.data.push_back(inputs[i[d]]->data[used[i[d]]++])
-            : pieces[i[d]].data.push_back(At(*inputs[0], i));
+    const Values* piece =
+        i[d] < std::ssize(pieces) && pieces[i[d]] ? &*pieces[i[d]] : nullptr;
+    whole.data.push_back(piece != nullptr ? piece->data[used[i[d]]++] : 0);
   });
-  call.Set("out", std::move(out));
+  call.Set(call.call().op->outputs[0], std::move(whole));
+}
+
+// unbind, or stack_grad.
+void Unbind(ReferenceCall& call) {
+  const Values& whole = *call.inputs()[0];
+  const size_t d = DimAt(call.attr<int64_t>("axis"), whole.shape);
+  Values piece{whole.shape, {}};
+  piece.shape.erase(piece.shape.begin() + d);
+  std::vector pieces(whole.shape[d], piece);
+  ForEachIndex(whole.shape, [&](const Shape& i) {
+    pieces[i[d]].data.push_back(At(whole, i));
+  });
   for (size_t p = 0; p < pieces.size(); ++p)
-    call.Set(absl::StrCat("x_grad", p), pieces[p]);
+    call.Set(OperandName(call.call().op->outputs, p), pieces[p]);
 }
 
 // split, or concat_grad.
@@ -350,7 +389,26 @@ References Table() {
               Shaped({{s[3], s[2], s[4]}}, {{"diagonal", int64_t{-1}}})};
     });
   }
-  add("stack", Stack, Stack, [](const Sizes& s) -> Examples {
+  add("tril_triu", Triangle, Triangle, [](const Sizes& s) -> Examples {
+    return {
+        Shaped({{s[0], s[1]}}),
+        Shaped({{s[2], s[3]}}, {{"diagonal", int64_t{1}}, {"lower", true}})};
+  });
+  add("flatten", Flatten, ReshapeGrad, [](const Sizes& s) -> Examples {
+    return {Shaped({{s[0], s[3], s[4]}}, {{"stop_axis", int64_t{1}}}),
+            Shaped({{}})};
+  });
+  add("expand_as", BroadcastTo, BroadcastTo, [](const Sizes& s) -> Examples {
+    return {Shaped({{s[0], 1}, {s[3], s[0], s[4]}})};
+  });
+  add("view_slice", Rows, Rows, [](const Sizes& s) -> Examples {
+    return {Shaped({{s[1] + 2, s[3]}},
+                   {{"begin_idx", int64_t{1}}, {"end_idx", s[1] + 1}})};
+  });
+  add("unbind", Unbind, Stack, [](const Sizes& s) -> Examples {
+    return {Shaped({{s[0], 3, s[3]}}, {{"axis", int64_t{-2}}}), Shaped({{2}})};
+  });
+  add("stack", Stack, Unbind, [](const Sizes& s) -> Examples {
     return {Shaped({{s[0], s[1]}, {s[0], s[1]}, {s[0], s[1]}},
                    {{"axis", int64_t{-2}}}),
             Shaped({{}}), Shaped({{s[2]}, {s[2]}}, {{"axis", int64_t{1}}})};

@@ -177,6 +177,110 @@ std::vector<Example> LossExamples(const Sizes& sizes, DType /*dtype*/) {
       {{Input{{c}}, Input{{}, DType::kInt64}, weight}, {{"reduction", "sum"}}}};
 }
 
+// Ids outside its rows give zeros.
+void PartEmbedding(ReferenceCall& call) {
+  const Values& ids = *call.input("x");
+  const Values* grad = call.input("out_grad");
+  const Shape weight = InputShapeOf(call, "weight");
+  Shape shape = ids.shape;
+  shape.push_back(weight[1]);
+  Values result = Values::Zeros(grad != nullptr ? weight : shape);
+  ForEachIndex(shape, [&](const Shape& i) {
+    const Shape place = {
+        static_cast<int64_t>(At(ids, Shape(i.begin(), i.end() - 1))) -
+            call.attr<int64_t>("start_index"),
+        i.back()};
+    if (place[0] < 0 || place[0] >= weight[0]) return;
+    At(result, grad != nullptr ? place : i) +=
+        grad != nullptr ? At(*grad, i) : At(*call.input("weight"), place);
+  });
+  call.Set(grad != nullptr ? "weight_grad" : "out", std::move(result));
+}
+
+Domain PartIds(const OpCall& call, absl::string_view input) {
+  if (input != "x") return {};
+  const auto all = GetAttr<int64_t>(call.attrs, "vocab_size");
+  const int weight =
+      std::max(call.FindTensor("weight"), call.FindTensor("weight_grad"));
+  return {Domain::kIndex,
+          all >= 0 ? all
+                   : GetAttr<int64_t>(call.attrs, "start_index") +
+                         call.declaration.tensors[weight].dims[0].size + 1};
+}
+
+std::vector<Example> PartExamples(const Sizes& s, DType /*dtype*/) {
+  return {{{Example::Input{{s[1] + 2, s[3]}},
+            Example::Input{{s[0] + 1}, DType::kInt64}},
+           {{"start_index", int64_t{1}}}}};
+}
+
+void MultiLabelLoss(ReferenceCall& call) {
+  const Values& labels = *call.input("label");
+  const Values* grad = call.input("loss_grad");
+  const bool sums = call.attr<bool>("sum_multi_label_loss");
+  Values x = *call.input("logits");
+  Values max = Values::Zeros(Shape(x.shape.begin(), x.shape.end() - 1));
+  Values sum = max;
+  Values loss = Values::Zeros(labels.shape);
+  if (sums) {
+    loss = max;
+    loss.shape.push_back(1);
+  }
+  for (int64_t r = 0; r < std::ssize(max.data); ++r) {
+    const auto row =
+        absl::MakeSpan(&x.data[r * x.shape.back()], x.shape.back());
+    const std::vector logits(row.begin(), row.end());
+    max.data[r] = grad != nullptr ? call.input("max")->data[r] : Largest(row);
+    for (double& value : row)
+      sum.data[r] += value = std::exp(value - max.data[r]);
+    sum.data[r] = grad != nullptr ? call.input("sum_exp")->data[r]
+                                  : sum.data[r] * (1 + call.Noise());
+    std::vector<double> shares(row.size());
+    for (int64_t i = r * labels.shape.back(); i < (r + 1) * labels.shape.back();
+         ++i) {
+      if (labels.data[i] == NumberAttr(call, "ignore_index")) continue;
+      const auto label = static_cast<size_t>(labels.data[i]);
+      const double weight = call.input("smooth_weight")->data[i];
+      loss.data[sums ? r : i] +=
+          weight * (max.data[r] - logits[label] + std::log(sum.data[r]));
+      if (grad != nullptr) shares[label] += weight * grad->data[sums ? r : i];
+    }
+    const double total =
+        grad != nullptr ? std::accumulate(shares.begin(), shares.end(), 0.0) *
+                              (1 + call.Noise())
+                        : 1;
+    for (size_t c = 0; c < row.size(); ++c)
+      row[c] = row[c] / sum.data[r] * total - shares[c];
+  }
+  call.Set(grad != nullptr ? "logits_grad" : "softmax", std::move(x));
+  call.Set("loss", std::move(loss));
+  call.Set("max", std::move(max));
+  call.Set("sum_exp", std::move(sum));
+}
+
+Domain MultiLabels(const OpCall& call, absl::string_view input) {
+  if (input != "label")
+    return {input == "sum_exp" ? Domain::kPositive : Domain::kAny,
+            0,
+            {},
+            Domain::kNanToo};
+  return {Domain::kIndex,
+          call.declaration.tensors[call.FindTensor("logits")].shape().back(),
+          GetAttr<int64_t>(call.attrs, "ignore_index")};
+}
+
+std::vector<Example> MultiLabelExamples(const Sizes& s, DType /*dtype*/) {
+  const auto inputs = [](int64_t rows, int64_t classes) {
+    using Input = Example::Input;
+    return std::vector<std::optional<Input>>{Input{{rows, classes}},
+                                             Input{{rows, 2}, DType::kInt64},
+                                             Input{{rows, 2}}};
+  };
+  return {{inputs(s[0], s[1] + 1)},
+          {inputs(s[3], s[2] + 1),
+           {{"sum_multi_label_loss", false}, {"return_softmax", true}}}};
+}
+
 References Table() {
   References table;
   AddPair(table, "embedding", {Embedding, EmbeddingExamples, Exact, Ids},
@@ -186,6 +290,14 @@ References Table() {
           {.compute = CrossEntropyGrad,
            .domain = LossInputs,
            .prepare = SavedBy("cross_entropy", 3)});
+  AddPair(table, "c_embedding", {PartEmbedding, PartExamples, Exact, PartIds},
+          {PartEmbedding, nullptr, Exact, PartIds});
+  const char* const multi = "c_softmax_with_multi_label_cross_entropy";
+  AddPair(table, multi,
+          {MultiLabelLoss, MultiLabelExamples, nullptr, MultiLabels},
+          {.compute = MultiLabelLoss,
+           .domain = MultiLabels,
+           .prepare = SavedBy(multi, 3)});
   return table;
 }
 
