@@ -21,8 +21,8 @@ namespace {
 // A reshard between random layouts.
 struct Pair {
   Pair(Random& random, int64_t longest_axis, bool even,
-       bool interleaves = false) {
-    std::vector<int64_t> sizes(1 + random.Below(4));
+       bool interleaves = false, int most_axes = 4) {
+    std::vector<int64_t> sizes(1 + random.Below(most_axes));
     for (int64_t& size : sizes) {
       size = 1 + random.Below(longest_axis);
       model.latency.push_back(random.Chance(0.5) ? 0 : 1e-8);
@@ -75,34 +75,73 @@ TEST(Price, EqualsThePlansFigure) {
   }
 }
 
+Edge EdgeOf(const Pair& pair, bool fixes_source, int slowest) {
+  Edge edge{.shape = pair.from.shape(),
+            .bytes = 4.0 * static_cast<double>(NumElements(pair.from.shape())),
+            .is_even = pair.from.num_dims() > 0};
+  (fixes_source ? edge.source : edge.target) =
+      &(fixes_source ? pair.from : pair.to).layout();
+  edge.Survey(pair.from.mesh(), slowest);
+  return edge;
+}
+
 TEST(Price, IsNeverBelowItsBoundOnEvenShards) {
   Random random(1);
-  for (int round = 0; round < 15000; ++round) {
-    const Pair pair(random, 4, /*even=*/true);
+  for (int round = 0; round < 30000; ++round) {
+    const Pair pair(random, 3, /*even=*/true, /*interleaves=*/false,
+                    /*most_axes=*/6);
     const Mesh& mesh = pair.from.mesh();
-    const Layout& from = pair.from.layout();
-    const Layout& to = pair.to.layout();
-    const Layout* fixed = random.Chance(0.5) ? &from : &to;
+    const CostModel* cost = round % 4 > 0 ? &pair.model : nullptr;
+    const PriceBound bound(mesh, cost);
+    const Edge edge = EdgeOf(pair, random.Chance(0.7), bound.slowest());
+    const auto from = EdgeOf(pair, true, -1).fixed_along;
+    const auto to = EdgeOf(pair, false, -1).fixed_along;
     Effect all;
     Effect some;
     for (int axis = 0; axis < mesh.num_axes(); ++axis) {
-      const Effect effect = Effect::Of(mesh, axis, Placement::Of(from, axis),
-                                       Placement::Of(to, axis), fixed);
+      const Effect effect = edge.EffectOf(mesh, axis, from[axis], to[axis]);
       all = all | effect;
       // The search knows only some of the bits, until it reaches a leaf.
       const std::array mask = {random.Next(), random.Next()};
       some = some | (effect & std::bit_cast<Effect>(mask));
     }
-    const double bytes =
-        4.0 * static_cast<double>(NumElements(pair.from.shape()));
-    for (const CostModel* cost :
-         {&pair.model, static_cast<const CostModel*>(nullptr)}) {
-      const PriceBound bound(mesh, cost);
-      ASSERT_LE(std::max(bound(all, bytes), bound(some, bytes)),
-                pair.Price(cost) * (1 + 1e-14))
-          << pair.ToString();
-    }
+    ASSERT_LE(std::max(bound(all, edge), bound(some, edge)),
+              pair.Price(cost) * (1 + 1e-14))
+        << pair.ToString();
   }
+}
+
+TEST(OrderSieve, LetsThroughAnOrderOfEachPrice) {
+  Random random(4);
+  int sifted = 0;
+  for (int round = 0; round < 3000; ++round) {
+    const Pair pair(random, 4, /*even=*/true, /*interleaves=*/false,
+                    /*most_axes=*/5);
+    const Mesh& mesh = pair.from.mesh();
+    if (pair.from.num_dims() == 0 || mesh.wide_axes().size() < mesh.num_axes())
+      continue;
+    const int d = static_cast<int>(random.Below(pair.from.num_dims()));
+    Layout to = pair.to.layout();
+    OrderSieve sieve(mesh, &pair.model);
+    sieve.Add(pair.from.layout(), to, d, /*lays_both=*/false);
+    std::vector<int> axes = to.dims[d].ToSet().ToVector();
+    std::vector<double> prices;
+    do {
+      to.dims[d] = {};
+      for (const int axis : axes) to.dims[d].push_back(axis);
+      const double price =
+          Router(pair.from.shape(), pair.from.dtype(), mesh, &pair.model)
+              .Price(pair.from.layout(), to);
+      if (sieve.Passes(to.dims[d])) {
+        prices.push_back(price);
+        continue;
+      }
+      ++sifted;
+      ASSERT_NE(std::ranges::find(prices, price), prices.end())
+          << pair.ToString();
+    } while (std::ranges::next_permutation(axes).found);
+  }
+  EXPECT_GT(sifted, 200);
 }
 
 TEST(LargestReceipt, IsThatOfTheBusiestRankOnUnevenShards) {

@@ -309,6 +309,33 @@ TEST_P(SearchTest, ForwardFindsTheLowestPriceAndBreaksTiesAsDocumented) {
   });
 }
 
+TEST_P(SearchTest, InputsThatFitGetTheAnswerOfTheSearch) {
+  for (int round = 0; round < 60; ++round) {
+    Problem problem = Draw(GetParam(), 1 + round % 3, false, random_);
+    const StrategySpace& space = problem.space;
+    Strategy lain = space.Unsplit();
+    for (int axis = 0; axis < space.mesh().num_axes(); ++axis) {
+      lain.choices[axis] = random_.Below(
+          std::min(std::ssize(space.choices()),
+                   std::ssize(problem.declaration().factors) + 1));
+    }
+    space.SetDefaultOrders(lain);
+    if (!space.IsValid(lain)) continue;
+    for (size_t i = 0; i < problem.inputs.size(); ++i) {
+      std::optional<TensorSpec>& input = problem.inputs[i];
+      if (!input) continue;
+      const Layout used = space.Used(lain, problem.declaration().inputs[i]);
+      input = input->WithLayout(
+          used.Only(random_.Chance(0.8) ? used.split_axes() : AxisSet()));
+    }
+    // A list of outputs takes it through the search, though none is pinned.
+    EXPECT_EQ(
+        space.Id(*SearchForward(space, problem.inputs, {}, nullptr)),
+        space.Id(*SearchForward(space, problem.inputs, Specs(1), nullptr)))
+        << problem.ToString();
+  }
+}
+
 TEST_P(SearchTest, BackwardFindsTheOutputsThatAreCheapestToReach) {
   ForEachProblem(1, [](const Problem& problem) {
     const TensorIds& ids = problem.declaration().outputs;
@@ -342,7 +369,15 @@ TEST_P(SearchTest, BackwardFindsTheOutputsThatAreCheapestToReach) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Ops, SearchTest, testing::ValuesIn(Ops()),
+std::vector<std::string> OwnNames() {
+  std::vector<std::string> names = Ops();
+  std::erase_if(names, [](const std::string& name) {
+    return (*FindOp(name))->name != name;
+  });
+  return names;
+}
+
+INSTANTIATE_TEST_SUITE_P(Ops, SearchTest, testing::ValuesIn(OwnNames()),
                          [](const auto& test) { return test.param; });
 
 }  // namespace

@@ -29,11 +29,16 @@ using Structure = absl::InlinedVector<uint64_t, 128>;
 
 Structure StructureOf(const Declaration& declaration,
                       absl::Span<const Reduce> carried) {
-  Structure words = {declaration.factors.size(), declaration.tensors.size(),
-                     declaration.stages.size()};
+  Structure words;
+  // Up to four small numbers share a word.
   const auto add = [&](auto... values) {
-    (words.push_back(static_cast<uint64_t>(values)), ...);
+    static_assert(sizeof...(values) <= 4);
+    uint64_t word = 0;
+    ((word = word << 16 | static_cast<uint16_t>(values)), ...);
+    words.push_back(word);
   };
+  add(declaration.factors.size(), declaration.tensors.size(),
+      declaration.stages.size());
   const auto add_list = [&](const TensorIds& ids) {
     add(ids.size());
     for (const int id : ids) add(id);
@@ -41,12 +46,16 @@ Structure StructureOf(const Declaration& declaration,
   add(declaration.routing.rows, declaration.routing.to);
   for (const Factor& factor : declaration.factors) add(factor.whole);
   for (const TensorDecl& tensor : declaration.tensors) {
-    add(tensor.factors, tensor.producer, tensor.consumed, tensor.per_part);
+    words.push_back(tensor.factors);
+    add(tensor.producer, tensor.consumed, tensor.per_part,
+        tensor.is_shape_only);
   }
   for (const Stage& stage : declaration.stages) {
-    add(stage.output, stage.factors, stage.reduced, stage.reduce, stage.moves,
-        stage.terms.size());
+    words.push_back(stage.factors);
+    words.push_back(stage.reduced);
+    add(stage.output, stage.reduce, stage.moves, stage.terms.size());
     add_list(stage.inputs);
+    add(stage.only_extreme.value_or(Reduce::kSum));
     add_list(stage.rising);
     add_list(stage.falling);
     for (const TensorIds& term : stage.terms) add_list(term);
@@ -141,7 +150,9 @@ class ChoiceLister {
       Attempt carry{index, split, AxisState::Partial(reduce)};
       PickPartials(choice, carry, 0);
     }
-    if (reduce != Reduce::kMax && reduce != Reduce::kMin) return;
+    if ((reduce != Reduce::kMax && reduce != Reduce::kMin) ||
+        stage.only_extreme.value_or(reduce) != reduce)
+      return;
     const auto through = [&](int id, Reduce result) {
       Choice branch = choice;
       Apply(branch, {index,
@@ -241,6 +252,13 @@ class ChoiceLister {
       if (!used.is_set()) used = made;
       replicated = replicated && made == AxisState::Replicated();
     }
+    for (size_t id = 0;
+         choice.carried && replicated && id < choice.tensors.size(); ++id) {
+      if (!decl_.tensors[id].is_shape_only) continue;
+      const AxisState partial = AxisState::Partial(*choice.carried);
+      choice.tensors[id] = {partial, partial};
+      replicated = false;
+    }
     if (replicated == choice.replicates())
       choices_.push_back(std::move(choice));
   }
@@ -252,11 +270,13 @@ class ChoiceLister {
 
 }  // namespace
 
-absl::StatusOr<std::vector<Choice>> ListChoices(
+absl::StatusOr<std::shared_ptr<const std::vector<Choice>>> ListChoices(
     const Declaration& declaration, absl::Span<const Reduce> carried) {
   // Listing would be a third of an inference on a small mesh.
   constexpr size_t kRemembered = 32;
-  thread_local std::deque<std::pair<Structure, std::vector<Choice>>> recent;
+  thread_local std::deque<
+      std::pair<Structure, std::shared_ptr<const std::vector<Choice>>>>
+      recent;
   Structure structure = StructureOf(declaration, carried);
   for (const auto& [known, choices] : recent) {
     if (known == structure) return choices;
@@ -268,8 +288,9 @@ absl::StatusOr<std::vector<Choice>> ListChoices(
   lister.Start(-1, std::nullopt);
   for (Reduce reduce : carried) lister.Start(-1, reduce);
   lister.AddDispatch();
-  SW_ASSIGN_OR_RETURN(std::vector<Choice> choices, std::move(lister).Finish());
-  if (choices.size() * declaration.tensors.size() <= kMaxChoices) {
+  SW_ASSIGN_OR_RETURN(std::vector<Choice> listed, std::move(lister).Finish());
+  auto choices = std::make_shared<const std::vector<Choice>>(std::move(listed));
+  if (choices->size() * declaration.tensors.size() <= kMaxChoices) {
     if (recent.size() == kRemembered) recent.pop_back();
     recent.emplace_front(std::move(structure), choices);
   }

@@ -4,6 +4,7 @@
 
 #include <bitset>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -85,7 +86,7 @@ bool MayMeetInfinity(const Declaration& declaration, const Choice& choice,
 
 // Splits in the order of the factors, then replication, then the ways to carry
 // each reduction of `carried`, then dispatch.
-absl::StatusOr<std::vector<Choice>> ListChoices(
+absl::StatusOr<std::shared_ptr<const std::vector<Choice>>> ListChoices(
     const Declaration& declaration, absl::Span<const Reduce> carried);
 
 // "R", "m", "P(x,bias)", "t@e" for a dispatch, or "k+P(bias)>n": split k, take

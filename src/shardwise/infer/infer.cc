@@ -22,26 +22,33 @@ void AddReductions(const Specs& specs, Reductions& reductions) {
 }
 
 absl::StatusOr<std::shared_ptr<const StrategySpace>> MakeSpace(
-    absl::string_view op, const Specs& inputs, const Specs& outputs,
+    const OpDef& op, const Specs& inputs, const Specs& outputs,
     const Attrs& attrs, const std::optional<CostModel>& cost,
     Reductions carried, const std::optional<Mesh>& mesh = {},
     bool for_ids = false) {
-  SW_ASSIGN_OR_RETURN(
-      OpCall call, Declare(op, inputs, attrs,
-                           mesh || !inputs.empty() ? mesh : MeshOf(outputs)));
-  SW_RETURN_IF_ERROR(CheckOutputs(call, outputs));
-  if (cost) SW_RETURN_IF_ERROR(WithContext(cost->CheckFor(call.mesh), op));
+  absl::StatusOr<OpCall> call = Declare(
+      op, inputs, attrs, mesh || !inputs.empty() ? mesh : MeshOf(outputs));
+  if (!call.ok()) return call.status();
+  SW_RETURN_IF_ERROR(CheckOutputs(*call, outputs));
+  if (cost)
+    SW_RETURN_IF_ERROR(WithContext(cost->CheckFor(call->mesh), op.name));
   AddReductions(outputs, carried);
-  SW_ASSIGN_OR_RETURN(StrategySpace space,
-                      for_ids
-                          ? StrategySpace::CreateForIds(std::move(call))
-                          : StrategySpace::Create(std::move(call), carried));
-  return std::make_shared<const StrategySpace>(std::move(space));
+  absl::StatusOr<StrategySpace> space =
+      for_ids ? StrategySpace::CreateForIds(*std::move(call))
+              : StrategySpace::Create(*std::move(call), carried);
+  if (!space.ok()) return space.status();
+  return std::make_shared<const StrategySpace>(*std::move(space));
 }
 
 }  // namespace
 
 absl::StatusOr<Plan> InferForward(absl::string_view op, Specs inputs,
+                                  const Attrs& attrs, ForwardOptions options) {
+  SW_ASSIGN_OR_RETURN(const OpDef* def, FindOp(op));
+  return InferForward(*def, std::move(inputs), attrs, std::move(options));
+}
+
+absl::StatusOr<Plan> InferForward(const OpDef& op, Specs inputs,
                                   const Attrs& attrs, ForwardOptions options) {
   auto& [pinned, id, cost, mesh] = options;
   Reductions carried;
@@ -74,8 +81,9 @@ absl::StatusOr<Plan> InferForward(absl::string_view op, Specs inputs,
 absl::StatusOr<Plan> InferBackward(absl::string_view op, const Specs& inputs,
                                    const Specs& outputs, const Attrs& attrs,
                                    std::optional<CostModel> cost) {
+  SW_ASSIGN_OR_RETURN(const OpDef* def, FindOp(op));
   SW_ASSIGN_OR_RETURN(auto space,
-                      MakeSpace(op, inputs, outputs, attrs, cost, {}));
+                      MakeSpace(*def, inputs, outputs, attrs, cost, {}));
   if (absl::c_none_of(outputs, [](auto& spec) { return spec.has_value(); })) {
     return Invalid(op, ": reverse inference needs the layout of an output");
   }
@@ -117,7 +125,7 @@ absl::StatusOr<Plan> InferGrad(const Plan& plan, const Specs& out_grads,
     }
   }
   if (!cost) cost = plan.cost();
-  return InferForward(gradient.op->name, std::move(inputs), gradient.attrs,
+  return InferForward(*gradient.op, std::move(inputs), gradient.attrs,
                       {.cost = std::move(cost)});
 }
 
@@ -125,8 +133,9 @@ absl::StatusOr<std::vector<Plan>> Strategies(
     absl::string_view op, const Specs& inputs, const Attrs& attrs,
     const StrategyFilter& filter, const std::optional<CostModel>& cost,
     const std::optional<Mesh>& mesh) {
+  SW_ASSIGN_OR_RETURN(const OpDef* def, FindOp(op));
   SW_ASSIGN_OR_RETURN(const auto space,
-                      MakeSpace(op, inputs, {}, attrs, cost, {}, mesh));
+                      MakeSpace(*def, inputs, {}, attrs, cost, {}, mesh));
   Offers offers;
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (const std::optional<TensorSpec>& input = inputs[i])

@@ -22,6 +22,9 @@ struct ForwardOptions {
 absl::StatusOr<Plan> InferForward(absl::string_view op, Specs inputs,
                                   const Attrs& attrs = {},
                                   ForwardOptions options = {});
+// For one who has found the op already. The plan refers to it.
+absl::StatusOr<Plan> InferForward(const OpDef& op, Specs inputs,
+                                  const Attrs& attrs, ForwardOptions options);
 
 // Derives the inputs' layouts from those of some or all outputs. Of the inputs
 // it reads only the shapes, the dtypes and the mesh.

@@ -1,5 +1,6 @@
 #include "shardwise/infer/phrases.h"
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/str_format.h"
 #include "shardwise/base/status.h"
 #include "shardwise/infer/reasons.h"
@@ -24,7 +25,8 @@ std::string StepText(const Step& step) {
   if (step.kind == StepKind::kKernel) {
     return absl::StrCat(
         "kernel ", Printable(step.kernel), " makes ", tensor, " as ",
-        PlacementsText(step.target.layout(), step.target.mesh()));
+        PlacementsText(step.target.layout(), step.target.mesh()),
+        step.is_once ? ", once" : "");
   }
   std::string text = absl::StrCat(Name(step.kind), " ", tensor);
   if (!step.axes.empty()) {
@@ -32,6 +34,8 @@ std::string StepText(const Step& step) {
   }
   std::string from = PlacementsText(step.source.layout(), step.source.mesh());
   std::string to = PlacementsText(step.target.layout(), step.target.mesh());
+  if (step.kind == StepKind::kAccumulate)
+    return absl::StrCat(text, " over the micro-batches, as ", to);
   if (step.kind == StepKind::kTransfer) {
     const auto [one, another] =
         Contrast(step.source.mesh(), step.target.mesh());
@@ -44,8 +48,25 @@ std::string StepText(const Step& step) {
   if (step.kind == StepKind::kDispatch)
     absl::StrAppend(&text, " if evenly routed, at worst ",
                     BytesText(step.worst_bytes()));
+  if (step.is_once) text += ", once";
   if (step.comm_seconds > 0)
     absl::StrAppendFormat(&text, ", %.3g s", step.comm_seconds);
+  return text;
+}
+
+std::string ArrangementText(const Plan& plan) {
+  const std::vector<Mesh> stages = plan.stages();
+  const bool are_alike = absl::c_all_of(stages, [&](const Mesh& mesh) {
+    return mesh.ToString() == stages[0].ToString();
+  });
+  std::string text = "mesh " + stages[0].ToString();
+  if (stages.size() > 1)
+    text =
+        absl::StrCat(stages.size(), " stages", are_alike ? " of " + text : "");
+  if (plan.chunks() > 1)
+    absl::StrAppend(&text, ", ", plan.chunks(), " chunks each");
+  if (plan.microbatches() > 1)
+    absl::StrAppend(&text, ", with ", plan.microbatches(), " micro-batches");
   return text;
 }
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string>
 
-#include "shardwise/infer/step.h"
+#include "shardwise/infer/plan.h"
 
 namespace shardwise {
 
@@ -20,6 +20,9 @@ std::string BytesText(int64_t bytes);
 std::string RoundBytes(int64_t bytes);
 // "1 op" or "1,024 ops".
 std::string Counted(int64_t count, absl::string_view noun);
+
+// "mesh 2x4", or "2 stages of mesh 4, with 8 micro-batches".
+std::string ArrangementText(const Plan& plan);
 
 }  // namespace shardwise
 

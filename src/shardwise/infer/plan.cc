@@ -78,6 +78,12 @@ double Plan::comm_seconds() const { return source_->program().Seconds(); }
 double Plan::flops() const { return source_->program().Flops(); }
 int64_t Plan::memory_bytes() const { return source_->program().MemoryBytes(); }
 
+std::vector<Mesh> Plan::stages() const { return source_->program().Stages(); }
+int Plan::chunks() const { return source_->program().pipeline.chunks; }
+int Plan::microbatches() const {
+  return source_->program().pipeline.microbatches;
+}
+
 const Mesh& Plan::mesh() const {
   const OpCall* call = source_->call();
   return call != nullptr ? call->mesh : source_->program().mesh;
@@ -113,12 +119,12 @@ Operands Plan::layouts() const {
     const Declaration& declaration = site.space->declaration();
     const int id = declaration.stages[step.stage].output;
     if (absl::c_linear_search(declaration.outputs, id)) {
-      set(step.tensor,
-          step.target.WithLayout(site.space->Used(site.strategy, id)));
+      set(step.tensor, program.BatchSpec(step.writes)
+                           .WithLayout(site.space->Used(site.strategy, id)));
     }
   }
   for (const GraphFact& fact : program.facts)
-    set(fact.tensor, program.slots[fact.slot].spec);
+    set(fact.tensor, program.BatchSpec(fact.slot));
   set_all(outputs());
   return all;
 }
@@ -144,10 +150,11 @@ bool Plan::operator==(const Plan& other) const {
                     plan.outputs(), plan.strategy(), plan.cost());
   };
   const auto same_step = [](const Step& a, const Step& b) {
-    return std::tie(a.kind, a.tensor, a.kernel, a.target, a.reads) ==
-           std::tie(b.kind, b.tensor, b.kernel, b.target, b.reads);
+    return std::tie(a.kind, a.tensor, a.kernel, a.target, a.reads, a.is_once) ==
+           std::tie(b.kind, b.tensor, b.kernel, b.target, b.reads, b.is_once);
   };
   return fields(*this) == fields(other) &&
+         source_->program().pipeline == other.source_->program().pipeline &&
          absl::c_equal(steps(), other.steps(), same_step);
 }
 

@@ -39,7 +39,12 @@ class Plan {
   const std::string& op() const;
   // With the defaults filled in.
   const Attrs& attrs() const;
+  // The first stage's, in a pipeline.
   const Mesh& mesh() const;
+  // docs/pipelines.md has these three.
+  std::vector<Mesh> stages() const;
+  int chunks() const;
+  int microbatches() const;
   // The inputs as they arrived, and as the op needs them.
   const Operands& given() const;
   const Operands& inputs() const;
@@ -51,7 +56,7 @@ class Plan {
 
   // Each figure is kUnknown if it depends on a size that is.
   //
-  // The sum, over the steps, of the largest receipt by one device.
+  // The sum, over each run of each step, of the largest receipt by one device.
   int64_t comm_bytes() const;
   // The same, however rows are routed.
   int64_t worst_bytes() const;

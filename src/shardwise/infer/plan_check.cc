@@ -36,6 +36,10 @@ bool IsSound(const Step& step) {
            CanTransfer(step.source, step.target);
   }
   if (mesh != step.target.mesh()) return false;
+  if (step.kind == StepKind::kAccumulate) {
+    return step.source == step.target && step.axes.empty() &&
+           !from.HasWindows() && from.reduce == Reduce::kSum;
+  }
   if (from == to) return !Communicates(step.kind) && step.axes.empty();
   const AxisSet spanned = SpannedAxes(shape, mesh, from, to);
   if (from.HasWindows() || to.HasWindows())
@@ -73,6 +77,7 @@ class Checker {
   }
 
   absl::Status Check() {
+    SW_RETURN_IF_ERROR(CheckSlots());
     for (int slot : program_.inputs) {
       if (slot == kAbsent) continue;
       SW_RETURN_IF_ERROR(WithContext(Define(slot, slot), "input_slots"));
@@ -105,6 +110,31 @@ class Checker {
   }
 
  private:
+  absl::Status CheckSlots() const {
+    SW_RETURN_IF_ERROR(CheckPipeline(program_.pipeline));
+    const int count = program_.pipeline.microbatches;
+    const std::vector<Mesh> stages = program_.Stages();
+    if (stages[0] != program_.mesh || program_.pipeline.stages.size() == 1 ||
+        (summary_.op != kGraphOp && program_.pipeline != Pipeline()))
+      return Invalid("the plan cannot have these stages and micro-batches");
+    for (const auto& [tensor, spec, across] : program_.slots) {
+      if (summary_.op != kReshardOp &&
+          !absl::c_linear_search(stages, spec.mesh()))
+        return Invalid(Quoted(tensor), " lies on none of the plan's meshes");
+      if (!across.varies()) continue;
+      const auto bytes = static_cast<double>(NumElements(spec.shape()));
+      if (count == 1 || spec.mesh().num_axes() == kMaxMeshAxes ||
+          !IsKnown(spec.shape()) || bytes * count > 0x1p59 ||
+          across.blocks.kind() != Blocks::kFactor ||
+          (across.dim >= 0 &&
+           spec.shape()[across.dim] % across.blocks.factor() != 0) ||
+          (across.is_partial && spec.layout().reduce != Reduce::kSum))
+        return Invalid("the micro-batches cannot share ", Quoted(tensor),
+                       " so");
+    }
+    return absl::OkStatus();
+  }
+
   // The slot in which this slot's tensor first stood, or kAbsent if there is no
   // such slot or it is not written yet.
   int ValueOf(int slot) const {
@@ -126,7 +156,9 @@ class Checker {
   bool Matches(const Operands& operands, const std::vector<int>& slots) const {
     return operands.names.size() == slots.size() &&
            absl::c_equal(operands.specs, slots, [&](auto& spec, int slot) {
-             return spec ? Holds(slot, *spec) && IsWhole(slot)
+             return spec ? ValueOf(slot) != kAbsent && IsWhole(slot) &&
+                               program_.BatchSpec(slot) == *spec &&
+                               !program_.slots[slot].across.is_partial
                          : slot == kAbsent;
            });
   }
@@ -146,6 +178,10 @@ class Checker {
     if (!Holds(step.writes, step.target)) {
       return Invalid("its target is not what slot ", step.writes, " holds");
     }
+    if (!SharesRightly(step)) {
+      return Invalid(
+          "it does not take the micro-batches' parts and terms as it must");
+    }
     const int64_t bytes = kernel ? 0 : BytesOf(step, program_);
     if (step.comm_bytes != bytes) {
       return Invalid("comm_bytes is ", step.comm_bytes, ", but the step moves ",
@@ -153,10 +189,31 @@ class Checker {
     }
     const std::optional<CostModel>& cost = summary_.cost;
     if (!Agree(step.comm_seconds,
-               SecondsOf(step, program_.mesh, cost ? &*cost : nullptr))) {
+               SecondsOf(step, program_, cost ? &*cost : nullptr))) {
       return Invalid("comm_seconds does not agree with the cost model");
     }
     return absl::OkStatus();
+  }
+
+  // For a step that is sound otherwise.
+  bool SharesRightly(const Step& step) const {
+    const auto across = [&](int slot) {
+      return slot == kAbsent ? Across() : program_.slots[slot].across;
+    };
+    const Across made = across(step.writes);
+    if (step.kind == StepKind::kAccumulate)
+      return step.is_once && across(step.reads[0]).is_partial && !made.varies();
+    const auto varies = [&](int slot) { return across(slot).varies(); };
+    if (step.is_once && (program_.pipeline.microbatches == 1 || made.varies() ||
+                         absl::c_any_of(step.reads, varies)))
+      return false;
+    if (step.kind != StepKind::kKernel) return made == across(step.reads[0]);
+    const Site& site = program_.sites[step.site];
+    const Stage& stage = *site.space->Running(site.strategy, step.stage);
+    return made == site.space->MadeAcross(stage.output) &&
+           absl::c_equal(stage.inputs, step.reads, [&](int id, int slot) {
+             return id == kAbsent || across(slot) == site.space->UsedAcross(id);
+           });
   }
 
   absl::Status CheckMove(const Step& step) const {
@@ -271,8 +328,6 @@ class Checker {
         if (spec) SW_RETURN_IF_ERROR(CheckOperand(spec->layout()));
       }
     }
-    if (summary_.op != kReshardOp && !Places(program_).has_one_mesh())
-      return Invalid("only a reshard has several meshes");
     // A graph's summary says no more than its operands.
     if (summary_.op == kGraphOp && summary_.attrs.empty() &&
         summary_.strategy.empty() && summary_.pinned.empty()) {

@@ -34,7 +34,8 @@ using FactorNames = std::function<std::string(int factor)>;
 
 struct Slot {
   std::string tensor;
-  TensorSpec spec;
+  TensorSpec spec;  // For one micro-batch.
+  Across across;
 };
 
 // What a graph says of one of its tensors: an input, an output, one that is
@@ -49,8 +50,24 @@ struct GraphFact {
   int64_t limit = 0;  // As in Graph::Input.
 };
 
+struct Pipeline {
+  // Their meshes share no device. Empty for one stage.
+  std::vector<Mesh> stages;
+  int chunks = 1;  // The runs of ops that a stage has.
+  int microbatches = 1;
+
+  bool operator==(const Pipeline&) const = default;
+};
+
+inline constexpr int kMaxStages = 1024;
+inline constexpr int kMaxMicrobatches = 1 << 16;
+
+// Refuses counts past those limits, and meshes that share a device.
+absl::Status CheckPipeline(const Pipeline& pipeline);
+
 struct Program {
-  Mesh mesh;
+  Mesh mesh;  // The first stage's.
+  Pipeline pipeline;
   std::vector<Slot> slots;
   std::vector<Site> sites;
   std::vector<Step> steps;
@@ -59,9 +76,25 @@ struct Program {
   std::vector<int> outputs;
   std::vector<GraphFact> facts;
 
+  std::vector<Mesh> Stages() const {
+    return pipeline.stages.empty() ? std::vector{mesh} : pipeline.stages;
+  }
+  int Repeats(const Step& step) const {
+    return step.is_once ? 1 : pipeline.microbatches;
+  }
+  // The batch's shape, with the layout that each micro-batch has.
+  TensorSpec BatchSpec(int slot) const;
+  // If the slot varies, that of all its shards: the mesh has one more axis, the
+  // last, along which the micro-batches lie.
+  TensorSpec Unrolled(int slot) const;
+
+  // For each step, the round in which it runs, as late as it can. In an odd one
+  // the micro-batches take turns, and each runs all its steps.
+  std::vector<int> Rounds() const;
   // For each step, the slots that nothing needs once it is done. An output is
-  // never among them.
-  std::vector<std::vector<int>> LastUses() const;
+  // never among them. With an `order` of the steps, it goes by that.
+  std::vector<std::vector<int>> LastUses(
+      absl::Span<const int> order = {}) const;
 
   // The figures of Plan. Bytes saturate, and any may be kUnknown.
   int64_t CommBytes(bool at_worst = false) const;
@@ -74,9 +107,10 @@ struct Program {
 absl::Status CheckSizesKnown(const Program& program, absl::string_view what);
 
 // What a step that is no kernel makes the busiest device receive, and the time
-// that this takes in a program on `mesh`. `cost` may be null.
+// that this takes. `cost` may be null.
 int64_t BytesOf(const Step& step, const Program& program);
-double SecondsOf(const Step& step, const Mesh& mesh, const CostModel* cost);
+double SecondsOf(const Step& step, const Program& program,
+                 const CostModel* cost);
 
 // Numbers the devices of a program. On one mesh, a device's place is its rank.
 // On several, it is the position of its process id among all of theirs.
@@ -101,10 +135,12 @@ class ProgramBuilder {
   ProgramBuilder(Mesh mesh, const CostModel* cost);
 
   // These return slots.
-  int AddInput(std::string tensor, TensorSpec spec);
+  int AddSlot(std::string tensor, TensorSpec spec, Across across);
+  int AddInput(std::string tensor, TensorSpec spec, Across across = {});
   int Reshard(int slot, const Layout& layout, const std::string& reason);
   // The same, to any mesh.
   int Transfer(int slot, const TensorSpec& target, const std::string& reason);
+  int Accumulate(int slot);
   // Brings `call.inputs` to the strategy's layouts and runs its stages. The
   // results take the names in `result_names`, where there are any. With `live`,
   // as LiveTensors gives it, it leaves the other tensors alone.
@@ -115,7 +151,6 @@ class ProgramBuilder {
   Program& program() { return program_; }
 
  private:
-  int AddSlot(std::string tensor, TensorSpec spec);
   int AddMove(int slot, Step step);
   // Between two of the layouts that `tensor` has in the last call.
   int MoveWithin(int slot, int tensor, const Layout& layout, int ids,

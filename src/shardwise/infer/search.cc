@@ -10,6 +10,7 @@
 #include "shardwise/base/interrupt.h"
 #include "shardwise/base/status.h"
 #include "shardwise/infer/edge.h"
+#include "shardwise/infer/plain_fit.h"
 #include "shardwise/reshard/route.h"
 
 namespace shardwise {
@@ -31,6 +32,7 @@ int Compare(double a, double b) {
 
 // The choices open to one axis, the preferred ones first.
 using Candidates = absl::InlinedVector<uint16_t, 16>;
+using Orders = absl::InlinedVector<AxisList, 8>;
 
 // Orders strategies by price, then by work, then by which edges change their
 // layout, then plain shards first, then by the places of their choices among
@@ -53,8 +55,18 @@ class Search {
 
   void AddEdge(int tensor, const Layout* source, const Layout* target) {
     const TensorDecl& declared = space_.declaration().tensors[tensor];
-    Edge& edge =
-        edges_.emplace_back(Edge{tensor, source, target, declared.shape()});
+    Edge& edge = edges_.emplace_back();
+    edge.tensor = tensor;
+    edge.source = source;
+    edge.target = target;
+    for (int d = 0; d < std::ssize(declared.dims); ++d) {
+      edge.shape.push_back(declared.dims[d].size);
+      for (const int factor : declared.dims[d].factors()) {
+        if (edge.dim_after[factor] == 0)
+          edge.dim_after[factor] = static_cast<int8_t>(d + 1);
+      }
+    }
+    edge.bit = uint64_t{1} << (64 - std::min<size_t>(edges_.size(), 64));
     edge.bytes =
         static_cast<double>(NumElements(edge.shape)) * SizeOf(declared.dtype);
     const bool is_even = absl::c_all_of(edge.shape, [&](int64_t size) {
@@ -64,7 +76,10 @@ class Search {
     edge.may_diverge =
         !space_.DerivesBlocks(tensor) && (is_even || num_axes_ > kExactAxes);
     const Layout* fixed = edge.fixed();
+    edge.is_even = is_even && !edge.shape.empty() && declared.per_part < 0;
     if (fixed == nullptr || (is_even && fixed->IsPlain())) return;
+    may_be_uneven_ = true;
+    edge.is_even = false;
     space_.AddOffers(tensor, *fixed, offers_);
     edge.may_diverge &= fixed->IsPlain();
     // A device may hold more than its share, by as much as the shard is padded.
@@ -80,40 +95,38 @@ class Search {
     edge.bytes *= std::max(2 - padding, num_axes_ > kExactAxes ? kNearTie : 0);
   }
 
+  // After the last edge.
+  void Survey() {
+    for (Edge& edge : edges_) {
+      edge.may_diverge &= offers_.empty();
+      edge.is_even &= edge.may_diverge;
+      edge.Survey(mesh_, bound_.slowest());
+    }
+  }
+
   Candidates& candidates(int axis) { return candidates_[axis]; }
 
   // How many edges change along `axis` if it makes `choice`.
   int64_t Changes(int axis, const Choice& choice) const {
     return absl::c_count_if(edges_, [&](const Edge& edge) {
-      return !EffectOf(edge, axis, FixedEnd(edge, axis), choice)
-                  .changed.empty();
+      const auto [from, to] = EndsOf(edge, axis, choice);
+      return from != to;
     });
   }
 
   absl::StatusOr<Strategy> Run() {
-    Node root{.open = AxisSet::FirstN(num_axes_)};
-    root.effects.resize(edges_.size());
-    for (int axis : root.open) {
-      first_effect_[axis] = effects_.size();
-      root.first[axis] = options_.size();
-      const size_t count = candidates_[axis].size();
-      effects_.resize(effects_.size() + count * edges_.size());
-      for (size_t e = 0; e < edges_.size(); ++e) {
-        const Placement fixed = FixedEnd(edges_[e], axis);
-        Effect* effect = &effects_[first_effect_[axis] + e];
-        for (size_t place = 0; place < count; ++place) {
-          effect[place * edges_.size()] =
-              EffectOf(edges_[e], axis, fixed,
-                       space_.choices()[candidates_[axis][place]]);
-        }
+    // The largest edge ends a sum soonest.
+    if (num_axes_ >= kManyAxes)
+      std::ranges::stable_sort(edges_, std::greater(), &Edge::bytes);
+    FindRivals();
+    if (!RunsForFree()) {
+      Node root = Root();
+      for (int axis = 0; axis < num_axes_; ++axis) {
+        for (size_t place = 0; place < candidates_[axis].size(); ++place)
+          AddOption(root, axis, place);
       }
-      for (size_t i = 0; i < count; ++i) {
-        const auto place = static_cast<uint16_t>(i);
-        options_.push_back({0, place, KindOf(axis, place)});
-      }
-      root.count[axis] = count;
+      Descend(root);
     }
-    Descend(root);
     if (!status_.ok()) return status_;
     return std::move(best_);
   }
@@ -131,7 +144,14 @@ class Search {
   struct Option {
     double price;
     uint16_t place;
-    uint16_t kind = 0;
+    uint16_t kind;
+    uint32_t effects;  // Where its run of `effects_` starts.
+  };
+
+  struct Rival {
+    size_t edge;
+    int factor;
+    int place;
   };
 
   struct Node {
@@ -143,51 +163,85 @@ class Search {
     absl::InlinedVector<Effect, 8> effects;
   };
 
-  static uint64_t EdgeBit(size_t edge) {
-    return uint64_t{1} << (63 - std::min<size_t>(edge, 63));
+  // Without options so far.
+  Node Root() {
+    Node root{.open = AxisSet::FirstN(num_axes_)};
+    root.effects.resize(edges_.size());
+    effects_.clear();
+    options_.clear();
+    return root;
   }
 
-  static Placement FixedEnd(const Edge& edge, int axis) {
-    return edge.fixed() != nullptr ? Placement::Of(*edge.fixed(), axis)
-                                   : Placement();
-  }
-
-  Effect EffectOf(const Edge& edge, int axis, Placement fixed,
-                  const Choice& choice) const {
-    const TensorDecl& tensor = space_.declaration().tensors[edge.tensor];
-    const auto [made, used] = choice.tensors[edge.tensor];
-    const Placement chosen = Placement::Of(tensor, used);
-    const Placement from = edge.source != nullptr ? fixed
-                           : edge.target != nullptr
-                               ? chosen
-                               : Placement::Of(tensor, made);
-    const Placement to = edge.target != nullptr ? fixed : chosen;
-    Effect effect = Effect::Of(mesh_, axis, from, to, edge.fixed());
-    if (!edge.may_diverge || !offers_.empty()) {
-      effect.dims_gaining = 0;
-      effect.displaced = {};
-    }
-    return effect;
-  }
-
-  // By edge.
-  const Effect* Effects(int axis, size_t place) const {
-    return effects_.data() + first_effect_[axis] + place * edges_.size();
-  }
-
-  // The first place whose choice gives every edge shards of the same size.
-  uint16_t KindOf(int axis, uint16_t place) const {
-    if (num_axes_ < kManyAxes) return place;
+  // They come by axis and place.
+  void AddOption(Node& root, int axis, uint16_t place) {
+    if (root.count[axis]++ == 0) root.first[axis] = options_.size();
+    Option option{0, place, place, static_cast<uint32_t>(effects_.size())};
+    for (const Edge& edge : edges_)
+      effects_.push_back(EffectOf(edge, axis, CandidateAt(axis, place)));
+    // Its kind is the first place that gives every edge shards of the same
+    // size.
     const auto alike = [](const Effect& a, const Effect& b) {
       return a.uncut == b.uncut && a.copies == b.copies &&
              a.reduced == b.reduced;
     };
-    uint16_t kind = 0;
-    while (!std::equal(Effects(axis, kind), Effects(axis, kind + 1),
-                       Effects(axis, place), alike)) {
-      ++kind;
+    for (size_t i = options_.size();
+         num_axes_ >= kManyAxes && i-- > root.first[axis];) {
+      const Effect* other = Effects(options_[i]);
+      if (std::equal(other, other + edges_.size(), Effects(option), alike))
+        option.kind = options_[i].place;
     }
-    return kind;
+    options_.push_back(option);
+  }
+
+  // Most calls in a model need move nothing, which few of the choices allow. So
+  // those are searched first, and if that costs nothing, no other can win.
+  bool RunsForFree() {
+    std::array<uint64_t, kMaxMeshAxes> free{};
+    for (int axis = 0; axis < num_axes_; ++axis) {
+      const size_t count = candidates_[axis].size();
+      if (count > 63) return false;
+      free[axis] = (uint64_t{1} << count) - 1;
+      for (const Edge& edge : edges_) {
+        if (edge.bytes == 0 || mesh_.size(axis) == 1) continue;
+        for (uint64_t rest = free[axis]; rest != 0; rest &= rest - 1) {
+          const auto [from, to] =
+              EndsOf(edge, axis, CandidateAt(axis, std::countr_zero(rest)));
+          if (Travels(from, to)) free[axis] ^= rest & -rest;
+        }
+      }
+      if (free[axis] == 0) return false;
+    }
+    Node root = Root();
+    for (int axis = 0; axis < num_axes_; ++axis) {
+      for (uint64_t rest = free[axis]; rest != 0; rest &= rest - 1)
+        AddOption(root, axis, std::countr_zero(rest));
+    }
+    Descend(root);
+    return best_score_.price == 0;
+  }
+
+  const Choice& CandidateAt(int axis, int place) const {
+    return space_.choices()[candidates_[axis][place]];
+  }
+
+  static std::pair<Placement, Placement> EndsOf(const Edge& edge, int axis,
+                                                const Choice& choice) {
+    const auto [made, used] = choice.tensors[edge.tensor];
+    if (edge.target != nullptr)
+      return {edge.PlacementOf(used), edge.fixed_along[axis]};
+    return {edge.source != nullptr ? edge.fixed_along[axis]
+                                   : edge.PlacementOf(made),
+            edge.PlacementOf(used)};
+  }
+
+  Effect EffectOf(const Edge& edge, int axis, const Choice& choice) const {
+    const auto [from, to] = EndsOf(edge, axis, choice);
+    return edge.EffectOf(mesh_, axis, from, to);
+  }
+
+  // By edge.
+  const Effect* Effects(const Option& option) const {
+    return effects_.data() + option.effects;
   }
 
   Router RouterOf(const Edge& edge) const {
@@ -211,9 +265,7 @@ class Search {
       for (int a = 0; a < num_axes_; ++a) {
         if (a == axis || node.count[a] == 1) {
           const Choice& choice =
-              space_.choices()
-                  [candidates_[a][a == axis ? place
-                                            : options_[node.first[a]].place]];
+              CandidateAt(a, a == axis ? place : options_[node.first[a]].place);
           if (!HasFactor(stage.factors, choice.factor) &&
               !HasFactor(stage.factors, choice.second_factor())) {
             continue;
@@ -232,11 +284,11 @@ class Search {
       return order < 0;
     }
     Score least{option.price, LeastWork(node, axis, option.place)};
-    const Effect* effects = Effects(axis, option.place);
+    const Effect* effects = Effects(option);
     for (size_t e = 0; e < edges_.size(); ++e) {
       if (edges_[e].fixed() != nullptr &&
           !(node.effects[e] | effects[e]).changed.empty()) {
-        least.changed |= EdgeBit(e);
+        least.changed |= edges_[e].bit;
       }
     }
     for (int a = 0; a < num_axes_; ++a) {
@@ -246,20 +298,71 @@ class Search {
     return Beats(least, best_score_);
   }
 
+  // Edges that have the slowest axis at different places on one factor cannot
+  // all leave it there, and a step that shifts it is slow.
+  void FindRivals() {
+    if (cost_ == nullptr || space_.has_compound_dims() || space_.fetches())
+      return;
+    for (size_t e = 0; e < edges_.size(); ++e) {
+      const auto& [d, outer, inner] = edges_[e].slowest;
+      if (d >= 0)
+        rivals_.push_back(
+            {e, space_.declaration().tensors[edges_[e].tensor].dims[d].label(),
+             outer.size()});
+    }
+    const auto all = rivals_;
+    std::erase_if(rivals_, [&](const Rival& a) {
+      return absl::c_none_of(all, [&](const Rival& b) {
+        return a.factor == b.factor && a.place != b.place;
+      });
+    });
+  }
+
+  // What that adds to the bound at `node`, with `effects` too.
+  double Rivalry(const Node& node, const Effect* effects) const {
+    const AxisSet axis = AxisSet::Of(bound_.slowest());
+    std::array<double, kMaxMeshAxes> by_place{};
+    int factor = -1;
+    for (const Rival& rival : rivals_) {
+      Effect effect = node.effects[rival.edge] | effects[rival.edge];
+      if ((effect.kept & axis).empty() ||
+          (factor >= 0 && factor != rival.factor))
+        continue;
+      factor = rival.factor;
+      by_place[rival.place] -= bound_(effect, edges_[rival.edge]);
+      effect.shifted = axis;
+      by_place[rival.place] += bound_(effect, edges_[rival.edge]);
+    }
+    *absl::c_max_element(by_place) = 0;
+    return absl::c_accumulate(by_place, 0.0);
+  }
+
   // Drops the options of `axis` that cannot win, and gives the least price of
   // the others.
   double Narrow(Node& node, int axis) {
     const size_t first = options_.size();
-    const size_t num_edges = edges_.size();
     const double limit = best_score_.price * (1 + kTie);
     double least = std::numeric_limits<double>::infinity();
+    // Options mostly do the same to an edge as some earlier one.
+    absl::InlinedVector<std::array<std::pair<Effect, double>, 8>, 8> known(
+        cost_ != nullptr ? edges_.size() : 0);
+    const auto bound = [&](size_t e, const Effect& own) {
+      if (known.empty()) return bound_(node.effects[e] | own, edges_[e]);
+      auto& [effect, price] = known[e][own.Digest() % known[e].size()];
+      if (price == 0 || effect != own) {
+        effect = own;
+        price = bound_(node.effects[e] | own, edges_[e]);
+      }
+      return price;
+    };
     for (size_t i = 0; i < node.count[axis]; ++i) {
       Option option = options_[node.first[axis] + i];
       option.price = 0;
-      const Effect* effects = Effects(axis, option.place);
-      for (size_t e = 0; e < num_edges && option.price <= limit; ++e) {
-        option.price += bound_(node.effects[e] | effects[e], edges_[e].bytes);
-      }
+      const Effect* effects = Effects(option);
+      for (size_t e = 0; e < edges_.size() && option.price <= limit; ++e)
+        option.price += bound(e, effects[e]);
+      if (!rivals_.empty() && option.price <= limit)
+        option.price += Rivalry(node, effects);
       if (!IsPromising(node, axis, option)) continue;
       options_.push_back(option);
       least = std::min(least, option.price);
@@ -274,16 +377,16 @@ class Search {
   void TakeInOptions(Node& node, int axis) const {
     const Option* options = &options_[node.first[axis]];
     for (size_t e = 0; e < edges_.size(); ++e) {
-      Effect certain = Effects(axis, options[0].place)[e];
+      Effect certain = Effects(options[0])[e];
       for (size_t i = 1; i < node.count[axis]; ++i) {
-        certain = certain & Effects(axis, options[i].place)[e];
+        certain = certain & Effects(options[i])[e];
       }
       node.effects[e] = node.effects[e] | certain;
     }
     if (node.count[axis] == 1) node.open = node.open - AxisSet::Of(axis);
   }
 
-  void Descend(Node node) {
+  void Descend(Node& node) {
     if (++nodes_ % 256 == 0 && status_.ok()) status_ = CheckInterrupt();
     int chosen = -1;
     std::pair<bool, double> urgency;
@@ -325,7 +428,7 @@ class Search {
       child.first[axis] = end;
       child.count[axis] = options_.size() - end;
       TakeInOptions(child, axis);
-      Descend(std::move(child));
+      Descend(child);
       options_.resize(end);
     }
   }
@@ -339,14 +442,22 @@ class Search {
     space_.SetDefaultOrders(strategy_);
     floors_.resize(edges_.size());
     for (size_t e = 0; e < edges_.size(); ++e) {
-      floors_[e] = bound_(leaf.effects[e], edges_[e].bytes);
+      floors_[e] = bound_(leaf.effects[e], edges_[e]);
     }
     const bool bounded = num_axes_ >= kManyAxes && NeedsEveryOrder(leaf);
-    if (!bounded || IsPromisingInSomeOrder(leaf)) PickOrder(leaf, 0);
+    if (bounded && !IsPromisingInSomeOrder(leaf)) return;
+    absl::InlinedVector<std::pair<int, Orders>, kMaxMeshAxes> orders;
+    for (int factor = 0; factor < std::ssize(strategy_.orders); ++factor) {
+      if (strategy_.orders[factor].size() > 1)
+        orders.emplace_back(factor, OrdersOf(leaf, factor));
+    }
+    PickOrder(leaf, orders);
   }
 
   bool IsPromisingAtFloors(const Node& leaf) const {
-    return IsPromising(leaf, 0, {absl::c_accumulate(floors_, 0.0), places_[0]});
+    Option option = options_[leaf.first[0]];
+    option.price = absl::c_accumulate(floors_, 0.0);
+    return IsPromising(leaf, 0, option);
   }
 
   // Whether the choices could win if each edge had the orders that suit it
@@ -359,8 +470,8 @@ class Search {
       if (!offers_.empty() || !used.IsPlain()) continue;
       const auto [known, fresh] = least_prices_.try_emplace({e, used});
       if (fresh) {
-        known->second =
-            edge.LeastOverOrders(RouterOf(edge), used, floors_[e] * (1 + kTie));
+        known->second = edge.LeastOverOrders(
+            RouterOf(edge), used, floors_[e] * (1 + kTie), SieveFor(edge));
       }
       floors_[e] = known->second;
       if (!IsPromisingAtFloors(leaf)) return false;
@@ -385,35 +496,71 @@ class Search {
     return false;
   }
 
-  // False once no further order can win.
-  bool PickOrder(const Node& leaf, int factor) {
-    const int num_factors = static_cast<int>(strategy_.orders.size());
-    while (factor < num_factors && strategy_.orders[factor].size() < 2)
-      ++factor;
-    if (factor == num_factors) {
+  std::optional<OrderSieve> SieveFor(const Edge& edge) const {
+    if (!edge.is_even || edge.target != nullptr ||
+        mesh_.wide_axes().size() < num_axes_)
+      return std::nullopt;
+    return OrderSieve(mesh_, cost_);
+  }
+
+  // For all the edges at once.
+  std::optional<OrderSieve> SieveFor(int factor) const {
+    if (strategy_.orders[factor].size() < 3 || space_.has_compound_dims() ||
+        space_.fetches())
+      return std::nullopt;
+    std::optional<OrderSieve> sieve;
+    for (const Edge& edge : edges_) {
+      const TensorDecl& tensor = space_.declaration().tensors[edge.tensor];
+      if (!HasFactor(tensor.factors, factor)) continue;
+      if (!SieveFor(edge)) return std::nullopt;
+      if (!sieve) sieve.emplace(mesh_, cost_);
+      const Layout used = space_.Used(strategy_, edge.tensor);
+      if (!used.IsPlain()) return std::nullopt;
+      const bool is_inner = edge.source == nullptr;
+      const Layout from =
+          is_inner ? space_.Made(strategy_, edge.tensor) : *edge.source;
+      for (int d = 0; d < used.num_dims; ++d) {
+        if (tensor.dims[d].label() == factor)
+          sieve->Add(from, used, d, is_inner);
+      }
+    }
+    return sieve;
+  }
+
+  // Those that are worth pricing, the preferred ones first.
+  Orders OrdersOf(const Node& leaf, int factor) const {
+    Orders orders;
+    if (NeedsEveryOrder(leaf)) {
+      std::optional<OrderSieve> sieve = SieveFor(factor);
+      space_.ForEachOrder(strategy_, factor, [&](AxisList order) {
+        if (!sieve || sieve->Passes(order)) orders.push_back(order);
+      });
+      return orders;
+    }
+    orders.push_back(space_.OrderLike(strategy_, factor, AxisList()));
+    for (const Edge& edge : edges_) {
+      const Dims& dims = space_.declaration().tensors[edge.tensor].dims;
+      for (size_t d = 0; edge.fixed() != nullptr && d < dims.size(); ++d) {
+        const AxisList model = edge.fixed()->dims[d];
+        if (dims[d].label() != factor || model.empty()) continue;
+        const AxisList order = space_.OrderLike(strategy_, factor, model);
+        if (!absl::c_linear_search(orders, order)) orders.push_back(order);
+      }
+    }
+    return orders;
+  }
+
+  // Tries each mix of `orders`, which go by factor. False once none can win.
+  bool PickOrder(const Node& leaf,
+                 absl::Span<const std::pair<int, Orders>> orders) {
+    if (orders.empty()) {
       return space_.ForEachMix(strategy_, offers_, [&] {
         return !Evaluate(leaf) || IsPromisingAtFloors(leaf);
       });
     }
-    absl::InlinedVector<AxisList, 8> orders;
-    if (NeedsEveryOrder(leaf)) {
-      space_.ForEachOrder(strategy_, factor,
-                          [&](AxisList order) { orders.push_back(order); });
-    } else {
-      orders.push_back(space_.OrderLike(strategy_, factor, AxisList()));
-      for (const Edge& edge : edges_) {
-        const Dims& dims = space_.declaration().tensors[edge.tensor].dims;
-        for (size_t d = 0; edge.fixed() != nullptr && d < dims.size(); ++d) {
-          const AxisList model = edge.fixed()->dims[d];
-          if (dims[d].label() != factor || model.empty()) continue;
-          const AxisList order = space_.OrderLike(strategy_, factor, model);
-          if (!absl::c_linear_search(orders, order)) orders.push_back(order);
-        }
-      }
-    }
-    return absl::c_all_of(orders, [&](AxisList order) {
-      strategy_.orders[factor] = order;
-      return PickOrder(leaf, factor + 1) && status_.ok();
+    return absl::c_all_of(orders[0].second, [&](AxisList order) {
+      strategy_.orders[orders[0].first] = order;
+      return PickOrder(leaf, orders.subspan(1)) && status_.ok();
     });
   }
 
@@ -428,7 +575,7 @@ class Search {
       if (fixed == nullptr && leaf.effects[e].changed.empty()) continue;
       const Layout used = space_.Used(strategy_, edge.tensor);
       if (fixed != nullptr && *fixed == used) continue;
-      if (fixed != nullptr) score.changed |= EdgeBit(e);
+      if (fixed != nullptr) score.changed |= edge.bit;
       if (fixed != nullptr) {
         score.price += edge.Price(RouterOf(edge), used);
       } else {
@@ -470,11 +617,10 @@ class Search {
 
   absl::InlinedVector<Edge, 8> edges_;
   Offers offers_;
+  std::vector<Rival> rivals_;
   bool may_be_uneven_ = false;
   std::array<Candidates, kMaxMeshAxes> candidates_;
-  // By axis, candidate and edge.
-  absl::InlinedVector<Effect, 256> effects_;
-  std::array<size_t, kMaxMeshAxes> first_effect_{};
+  absl::InlinedVector<Effect, 256> effects_;  // By option and edge.
   absl::InlinedVector<Option, 128> options_;  // A stack.
   // For the present choices: no order takes an edge's price below these.
   absl::InlinedVector<double, 8> floors_;
@@ -564,6 +710,10 @@ absl::StatusOr<Strategy> SearchForward(const StrategySpace& space,
                                        const Specs& inputs, const Specs& pinned,
                                        const CostModel* cost) {
   const Declaration& declaration = space.declaration();
+  if (pinned.empty() && cost == nullptr) {
+    if (std::optional<Strategy> fit = PlainFit(space, inputs))
+      return *std::move(fit);
+  }
   Search search(space, cost, /*count_work=*/true);
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (const auto& input = inputs[i]) {
@@ -584,10 +734,12 @@ absl::StatusOr<Strategy> SearchForward(const StrategySpace& space,
       search.AddEdge(stage.output, nullptr, nullptr);
     }
   }
+  search.Survey();
   const AxisSet used = UsedAxes(inputs) | UsedAxes(pinned);
   const AxisSet partial = PartialAxes(inputs);
   for (int axis = 0; axis < space.mesh().num_axes(); ++axis) {
     const FactorSet arriving = ArrivingFactors(declaration, inputs, axis);
+    Candidates& candidates = search.candidates(axis);
     for (size_t i = 0; i < space.choices().size(); ++i) {
       const Choice& choice = space.choices()[i];
       if (choice.replicates() ||
@@ -595,7 +747,7 @@ absl::StatusOr<Strategy> SearchForward(const StrategySpace& space,
            !DisturbsPadding(declaration, choice, inputs, axis) &&
            (partial.contains(axis) ||
             !DefersAReduction(declaration, choice, pinned, arriving)))) {
-        search.candidates(axis).push_back(i);
+        candidates.push_back(i);
       }
     }
   }
@@ -612,6 +764,7 @@ absl::StatusOr<Strategy> SearchBackward(const StrategySpace& space,
                      nullptr);
     }
   }
+  search.Survey();
   const AxisSet used = UsedAxes(outputs);
   const AxisSet partial = PartialAxes(outputs);
   // Of the choices that cost the same, the answer is the one that keeps most of

@@ -21,6 +21,9 @@ struct Step {
   int64_t comm_bytes = 0;
   double comm_seconds = 0;  // With a cost model.
   std::string reason;
+  bool is_backward = false;
+  // It runs once a batch, and not for each of several micro-batches.
+  bool is_once = false;
 
   // The rest is the wiring, for the executor alone.
   TensorIds reads;  // Slots, with kAbsent for a kernel's missing input.

@@ -41,8 +41,9 @@ absl::StatusOr<StrategySpace> StrategySpace::CreateForIds(OpCall call) {
                                   Reduce::kProd, Reduce::kAny, Reduce::kAll});
 }
 
-StrategySpace::StrategySpace(OpCall call, std::vector<Choice> choices)
-    : call_(std::move(call)), choices_(std::move(choices)) {
+StrategySpace::StrategySpace(OpCall&& call,
+                             std::shared_ptr<const std::vector<Choice>> listed)
+    : call_(std::move(call)), choices_(std::move(listed)) {
   if (!call_.op->interleaves) contiguous_ = ~FactorSet{0};
   const auto keep_contiguous = [&](int factor) {
     if (factor >= 0) contiguous_ |= FactorSet{1} << factor;
@@ -80,12 +81,19 @@ StrategySpace::StrategySpace(OpCall call, std::vector<Choice> choices)
       if (!stage.merging_kernel.empty()) merging.kernel = stage.merging_kernel;
     }
   }
-  for (const Choice& choice : choices_) {
-    for (const auto& [made, used] : choice.tensors) {
-      has_several_reductions_ |=
-          made.is_partial() && made.reduce() != Reduce::kSum;
-    }
-  }
+  for (const Stage& stage : stages)
+    has_several_reductions_ |= stage.reduce != Reduce::kSum;
+  for (const Choice& choice : choices())
+    has_several_reductions_ |= choice.carried > Reduce::kSum;
+}
+
+Strategy StrategySpace::Unsplit() const {
+  Strategy strategy;
+  strategy.choices.fill(
+      absl::c_find_if(choices(), std::mem_fn(&Choice::replicates)) -
+      choices().begin());
+  SetDefaultOrders(strategy);
+  return strategy;
 }
 
 AxisList StrategySpace::StageAxes(const Strategy& strategy, int stage,
@@ -207,6 +215,7 @@ void StrategySpace::SetDefaultOrders(Strategy& strategy) const {
       strategy.orders[factor].push_back(axis);
       scattered |= FactorSet{1} << factor;
     }
+    if (choice.dispatches()) scattered |= FactorSet{1} << choice.factor;
   }
   for (; scattered != 0; scattered &= scattered - 1) {
     const int factor = std::countr_zero(scattered);
@@ -232,16 +241,28 @@ AxisList StrategySpace::OrderLike(const Strategy& strategy, int factor,
 void StrategySpace::ForEachOrder(
     const Strategy& strategy, int factor,
     absl::FunctionRef<void(AxisList)> visit) const {
-  std::vector<int> axes = strategy.orders[factor].ToSet().ToVector();
-  const auto earlier = [&](int a, int b) {
-    return Arrival(strategy, a, factor) < Arrival(strategy, b, factor);
+  std::array<int, kMaxMeshAxes> arrivals{};
+  absl::InlinedVector<int, kMaxMeshAxes> axes;
+  for (const int axis : OrderLike(strategy, factor, AxisList())) {
+    arrivals[axis] = Arrival(strategy, axis, factor);
+    axes.push_back(axis);
+  }
+  // Only axes that arrive together trade places, the last such group first.
+  const auto advance = [&] {
+    for (auto* end = axes.end(); end != axes.begin();) {
+      auto* first = std::find_if(axes.begin(), end, [&](int axis) {
+        return arrivals[axis] == arrivals[end[-1]];
+      });
+      if (std::next_permutation(first, end)) return true;
+      end = first;
+    }
+    return false;
   };
   do {
-    if (!absl::c_is_sorted(axes, earlier)) continue;
     AxisList order;
-    for (int axis : axes) order.push_back(axis);
+    for (const int axis : axes) order.push_back(axis);
     visit(order);
-  } while (absl::c_next_permutation(axes));
+  } while (advance());
 }
 
 }  // namespace shardwise

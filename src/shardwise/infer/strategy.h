@@ -4,10 +4,12 @@
 #define SHARDWISE_INFER_STRATEGY_H_
 
 #include <array>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "shardwise/infer/across.h"
 #include "shardwise/infer/choice.h"
 #include "shardwise/infer/strategy_filter.h"
 #include "shardwise/reshard/cost_model.h"
@@ -60,15 +62,36 @@ class StrategySpace {
   // One that carries every reduction, and so takes any id.
   static absl::StatusOr<StrategySpace> CreateForIds(OpCall call);
 
+  // For one micro-batch, on `mesh`. `whole` has a rank for each, and its
+  // strategy `across` says how they share the call. Sizes are a micro-batch's,
+  // while attributes and constants stay the batch's.
+  static absl::StatusOr<StrategySpace> Portion(
+      std::shared_ptr<const StrategySpace> whole, Strategy across, Mesh mesh);
+  // Whether the ranks of its one axis could be micro-batches under `across`:
+  // they have equal parts, and need nothing of each other but sums.
+  bool TakesTurns(const Strategy& across) const;
+  StrategySpace On(Mesh mesh) const;
+
+  // Itself, unless it is a portion.
+  const StrategySpace& whole() const { return whole_ ? *whole_ : *this; }
+  bool is_portion() const { return whole_ != nullptr; }
+  const Strategy& across() const { return across_; }
+  Across MadeAcross(int tensor) const;
+  Across UsedAcross(int tensor) const;
+  // The batch's indices for those that StageIndices gives.
+  Indices BatchIndices(Indices own, int stage, int factor,
+                       int microbatch) const;
+
   const OpCall& call() const { return call_; }
   const Declaration& declaration() const { return call_.declaration; }
   const Mesh& mesh() const { return call_.mesh; }
-  const std::vector<Choice>& choices() const { return choices_; }
+  const std::vector<Choice>& choices() const { return *choices_; }
   const Choice& ChoiceOf(const Strategy& strategy, int axis) const {
-    return choices_[strategy.choices[axis]];
+    return choices()[strategy.choices[axis]];
   }
   // Whether some dim is more than its one factor, as in a reshape.
   bool has_compound_dims() const { return has_compound_dims_; }
+  bool has_own_dims() const { return has_own_dims_; }  // See Dim::own.
 
   // Whether a rule gives `tensor` blocks that the strategy does not state.
   bool DerivesBlocks(int tensor) const;
@@ -114,6 +137,8 @@ class StrategySpace {
             DistAttr(mesh(), layout)};
   }
 
+  // That in which every axis replicates.
+  Strategy Unsplit() const;
   // Sets `strategy.orders` from its choices, with lower axes outermost.
   void SetDefaultOrders(Strategy& strategy) const;
   // The axes of `factor`, as close to the order of `model` as they may go. An
@@ -146,7 +171,8 @@ class StrategySpace {
   absl::StatusOr<Strategy> Parse(absl::string_view id) const;
 
  private:
-  StrategySpace(OpCall call, std::vector<Choice> choices);
+  StrategySpace(OpCall&& call,
+                std::shared_ptr<const std::vector<Choice>> listed);
   using State = AxisState Choice::States::*;
   Layout LayoutOf(const Strategy& strategy, int tensor, State state) const;
   // The same as it is first spelled. Adds to `misfits` if some blocks fail.
@@ -164,7 +190,9 @@ class StrategySpace {
   bool BlocksFit(const Strategy& strategy) const;
 
   OpCall call_;
-  std::vector<Choice> choices_;
+  std::shared_ptr<const std::vector<Choice>> choices_;
+  std::shared_ptr<const StrategySpace> whole_;
+  Strategy across_;
   // If some are optional: each stage without those inputs, and with them.
   std::vector<std::array<Stage, 2>> variants_;
   FactorSet contiguous_ = 0;

@@ -73,8 +73,8 @@ absl::StatusOr<Strategy> StrategySpace::Parse(absl::string_view id) const {
                    " axes; take an id from strategies()");
   }
   std::vector<std::string> names;
-  names.reserve(choices_.size());
-  for (const Choice& choice : choices_) {
+  names.reserve(choices().size());
+  for (const Choice& choice : choices()) {
     names.push_back(ChoiceName(declaration(), choice));
   }
   Strategy strategy;

@@ -26,7 +26,11 @@ class AxisSet {
   static constexpr AxisSet FirstN(int n) { return AxisSet((1U << n) - 1); }
 
   bool empty() const { return bits_ == 0; }
-  int size() const { return std::popcount(bits_); }
+  // Without the instruction, which x86-64 may lack, std::popcount is a call.
+  int size() const {
+    return static_cast<int>(
+        (bits_ * 0x08040201U >> 3 & 0x11111111U) * 0x11111111U >> 28);
+  }
   bool contains(int axis) const { return (bits_ >> axis & 1) != 0; }
   void insert(int axis) { bits_ |= 1U << axis; }
   uint8_t bits() const { return bits_; }

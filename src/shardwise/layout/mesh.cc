@@ -1,6 +1,7 @@
 #include "shardwise/layout/mesh.h"
 
 #include <algorithm>
+#include <numeric>
 #include <tuple>
 
 #include "absl/hash/hash.h"
@@ -89,6 +90,12 @@ absl::StatusOr<Mesh> Mesh::Create(std::vector<int64_t> shape,
   rep->names = std::move(names);
   rep->process_ids = std::move(process_ids);
   return Mesh(std::move(rep));
+}
+
+Mesh Mesh::From(int64_t first) const {
+  std::vector<int64_t> ids(num_devices());
+  std::iota(ids.begin(), ids.end(), first);
+  return *Create(shape(), names(), std::move(ids));
 }
 
 std::vector<int> Mesh::Group(int rank, AxisSet axes) const {

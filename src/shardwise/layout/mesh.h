@@ -51,6 +51,9 @@ class Mesh {
     return has_default_ids() ? rank : rep_->process_ids[rank];
   }
 
+  // The same grid, with process ids that count up from `first`.
+  Mesh From(int64_t first) const;
+
   // How far apart the ranks of neighbours along `axis` are.
   int stride(int axis) const { return rep_->strides[axis]; }
   int Coordinate(int rank, int axis) const {

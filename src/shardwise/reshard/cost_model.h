@@ -29,6 +29,7 @@ struct Fabric {
   std::array<int, kMaxMeshAxes> sizes{};
   std::array<int, kMaxMeshAxes> in_node{};  // How many of those share a node.
   std::array<double, kMaxMeshAxes> latencies{};
+  int node = -1;  // If the whole mesh lies in one.
   double link_bandwidth = 1;
   double network_bandwidth = 1;
 };

@@ -37,10 +37,10 @@ AxisSet AlignedSpan(const Layout& from, const Layout& to, const Mesh& mesh) {
 }  // namespace
 
 absl::string_view Name(StepKind kind) {
-  static constexpr std::array<absl::string_view, 11> kNames = {
+  static constexpr std::array<absl::string_view, 12> kNames = {
       "kernel",         "slice",      "make_partial", "all_gather",
       "reduce_scatter", "all_reduce", "all_to_all",   "permute",
-      "exchange",       "transfer",   "dispatch"};
+      "exchange",       "transfer",   "dispatch",     "accumulate"};
   return kNames[static_cast<size_t>(kind)];
 }
 

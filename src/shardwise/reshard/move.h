@@ -19,14 +19,15 @@ enum class StepKind : uint8_t {
   kAllToAll,
   kPermute,
   kExchange,
-  kTransfer,  // To another mesh.
-  kDispatch,  // See infer/dispatch.h.
+  kTransfer,    // To another mesh.
+  kDispatch,    // See infer/dispatch.h.
+  kAccumulate,  // Adds up the terms of the micro-batches, where they lie.
 };
 
 absl::string_view Name(StepKind kind);
 
 constexpr bool Communicates(StepKind kind) {
-  return kind >= StepKind::kAllGather;
+  return kind >= StepKind::kAllGather && kind != StepKind::kAccumulate;
 }
 
 // Two layouts fix what a step does, and its kind only names the pattern:

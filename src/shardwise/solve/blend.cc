@@ -2,34 +2,184 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
+#include <random>
 
 #include "absl/algorithm/container.h"
+#include "absl/container/flat_hash_set.h"
 
 namespace shardwise {
 namespace {
 
-constexpr int kMaxBlendings = 4;
-// Past this many, patches are not tried in pairs.
-constexpr size_t kFewPatches = 400;
+constexpr size_t kMostPatches = 4096;
+// The annealing's flips, and its temperature as a part of the objective.
+constexpr int kFlipsOfAPatch = 120;
+constexpr int kMostFlips = 200'000;
+constexpr double kHottest = 2e-2;
+constexpr double kColdest = 2e-6;
+// How the price of passing the cap rises meanwhile.
+constexpr double kFirstFine = 1.5;
+constexpr double kLastFine = 30;
 
-struct Patch {
-  Terms before;
-  Terms after;
-  bool is_taken = false;
+// By variable.
+using Links = std::vector<absl::InlinedVector<const Problem::Link*, 4>>;
 
-  void Flip(Terms& terms) {
-    is_taken = !is_taken;
-    for (size_t t = 0; t < terms.size(); ++t)
-      terms[t] += is_taken ? after[t] - before[t] : before[t] - after[t];
+Links LinksOf(const Problem& problem) {
+  Links links(problem.variables.size());
+  for (const Problem::Link& link : problem.links) {
+    const auto [a, b] = link.ends;
+    links[a.variable].push_back(&link);
+    if (b.variable != a.variable) links[b.variable].push_back(&link);
   }
-};
+  return links;
+}
 
 // Less is better.
 std::pair<double, double> Merit(const Goal& goal, const Terms& terms) {
   return {goal.cap > 0 ? std::max(goal.Peak(terms) - goal.cap, 0.0) : 0,
           goal.Objective(terms)};
 }
+
+// A solution, and patches for it: connected sets of variables with other
+// values.
+class Quilt {
+ public:
+  Quilt(const Problem& problem, Assignment& values)
+      : problem_(problem),
+        values_(values),
+        links_(LinksOf(problem)),
+        terms_(problem.TermsOf(values)),
+        owners_(values.size(), -1) {}
+
+  void AddPatches(const Assignment& other) {
+    std::vector<bool> is_met(values_.size());
+    for (int first = 0; first < std::ssize(values_); ++first) {
+      if (is_met[first] || other[first] == values_[first]) continue;
+      is_met[first] = true;
+      Patch patch{{{first, other[first]}}};
+      for (size_t i = 0; i < patch.values.size(); ++i) {
+        const int v = patch.values[i].first;
+        for (const Problem::Link* link : links_[v]) {
+          const int next =
+              link->ends[link->ends[0].variable == v ? 1 : 0].variable;
+          if (other[next] == values_[next]) {
+            patch.rim.push_back(next);
+          } else if (!is_met[next]) {
+            is_met[next] = true;
+            patch.values.emplace_back(next, other[next]);
+          }
+        }
+      }
+      if (patches_.size() == kMostPatches) return;
+      if (!known_.insert(patch.values).second) continue;
+      patch.change = ChangeOf(patch, other);
+      if (absl::c_all_of(patch.change,
+                         [](double x) { return std::isfinite(x); }))
+        patches_.push_back(std::move(patch));
+    }
+  }
+
+  void Anneal(const Goal& goal, double credit) {
+    const double unit = goal.Objective(terms_);
+    if (patches_.empty() || !(unit > 0 && unit < kNever)) return;
+    const int flips = std::min(
+        kFlipsOfAPatch * static_cast<int>(patches_.size()), kMostFlips);
+    const double cooling = std::pow(kColdest / kHottest, 1.0 / flips);
+    const double rising = std::pow(kLastFine / kFirstFine, 1.0 / flips);
+    double heat = kHottest * unit;
+    double fine =
+        goal.cap > 0 ? kFirstFine * std::max(credit, unit / 64) / goal.cap : 0;
+    std::minstd_rand random;  // NOLINT(*-msc*): the answer must not vary.
+    auto now = Merit(goal, terms_);
+    auto best = now;
+    std::vector<int> since_best;
+    std::vector<int> flipped;
+    for (int turn = 0; turn < flips; ++turn, heat *= cooling, fine *= rising) {
+      flipped.clear();
+      // A large patch may pay only in exchange for another.
+      for (int count = 1 + turn % 2; count > 0; --count)
+        Toggle(static_cast<int>(random() % patches_.size()), flipped);
+      const auto merit = Merit(goal, terms_);
+      const double rise =
+          merit.second - now.second + fine * (merit.first - now.first);
+      if (rise > -heat * std::log(static_cast<double>(random()) /
+                                  std::minstd_rand::max())) {
+        Undo(flipped);
+        continue;
+      }
+      now = merit;
+      since_best.insert(since_best.end(), flipped.begin(), flipped.end());
+      if (std::pair(now.first, now.second * (1 + 1e-10)) >= best) continue;
+      best = now;
+      since_best.clear();
+    }
+    Undo(since_best);
+    for (const Patch& patch : patches_) {
+      for (const auto& [v, value] : patch.values) {
+        if (patch.is_taken) values_[v] = value;
+      }
+    }
+  }
+
+ private:
+  struct Patch {
+    std::vector<std::pair<int, int>> values;  // With their variables.
+    std::vector<int> rim;  // The variables next to those, which must stay.
+    Terms change;
+    bool is_taken = false;
+  };
+
+  Terms ChangeOf(const Patch& patch, const Assignment& other) const {
+    std::array<Terms, 2> sums = {Terms(terms_.size()), Terms(terms_.size())};
+    for (size_t side = 0; side < 2; ++side) {
+      const Assignment& values = side == 0 ? values_ : other;
+      for (const auto& [v, value] : patch.values) {
+        Problem::Add(problem_.variables[v], values[v],
+                     absl::MakeSpan(sums[side]));
+        for (const Problem::Link* link : links_[v]) {
+          const int source = link->ends[0].variable;
+          if (source == v || other[source] == values_[source])
+            problem_.Add(*link, values, absl::MakeSpan(sums[side]));
+        }
+      }
+    }
+    for (size_t t = 0; t < terms_.size(); ++t) sums[1][t] -= sums[0][t];
+    return std::move(sums[1]);
+  }
+
+  void Flip(int index) {
+    Patch& patch = patches_[index];
+    patch.is_taken = !patch.is_taken;
+    for (size_t t = 0; t < terms_.size(); ++t)
+      terms_[t] += patch.is_taken ? patch.change[t] : -patch.change[t];
+    for (const auto& [v, value] : patch.values)
+      owners_[v] = patch.is_taken ? index : -1;
+  }
+
+  // One that is taken puts off those that it overlaps or touches.
+  void Toggle(int index, std::vector<int>& flipped) {
+    const auto clear = [&](int v) {
+      if (owners_[v] >= 0) Flip(flipped.emplace_back(owners_[v]));
+    };
+    if (const Patch& patch = patches_[index]; !patch.is_taken) {
+      for (const auto& [v, value] : patch.values) clear(v);
+      absl::c_for_each(patch.rim, clear);
+    }
+    Flip(flipped.emplace_back(index));
+  }
+
+  void Undo(const std::vector<int>& flipped) {
+    for (auto index = flipped.rbegin(); index != flipped.rend(); ++index)
+      Flip(*index);
+  }
+
+  const Problem& problem_;
+  Assignment& values_;
+  const Links links_;
+  Terms terms_;
+  std::vector<Patch> patches_;
+  absl::flat_hash_set<std::vector<std::pair<int, int>>> known_;
+  std::vector<int> owners_;  // By variable: the patch that is taken there.
+};
 
 }  // namespace
 
@@ -39,13 +189,7 @@ void Splice(const Problem& problem, const Goal& goal, const Assignment& other,
   std::vector<int> order(values.size());
   absl::c_iota(order, 0);
   std::ranges::stable_sort(order, std::greater(), depth);
-  std::vector<absl::InlinedVector<const Problem::Link*, 4>> links(
-      values.size());
-  for (const Problem::Link& link : problem.links) {
-    const auto [a, b] = link.ends;
-    links[a.variable].push_back(&link);
-    if (b.variable != a.variable) links[b.variable].push_back(&link);
-  }
+  const Links links = LinksOf(problem);
   Assignment mixed = values;
   Terms terms = problem.TermsOf(values);
   Terms part(terms.size());
@@ -82,66 +226,11 @@ void Splice(const Problem& problem, const Goal& goal, const Assignment& other,
   for (size_t i = 0; i < taken; ++i) values[order[i]] = other[order[i]];
 }
 
-void Blend(const Problem& problem, const Goal& goal, const Assignment& other,
-           Assignment& values) {
-  std::vector<int> parents(values.size());
-  absl::c_iota(parents, 0);
-  const auto root = [&](int v) {
-    while (parents[v] != v) v = parents[v] = parents[parents[v]];
-    return v;
-  };
-  const auto differs = [&](int v) { return values[v] != other[v]; };
-  for (const Problem::Link& link : problem.links) {
-    const auto [a, b] = link.ends;
-    if (differs(a.variable) && differs(b.variable))
-      parents[root(a.variable)] = root(b.variable);
-  }
-  std::map<int, Patch> patches;
-  for (int v = 0; v < std::ssize(values); ++v) {
-    if (!differs(v)) continue;
-    Patch& patch = patches[root(v)];
-    patch.before.resize(problem.num_terms);
-    patch.after.resize(problem.num_terms);
-    Problem::Add(problem.variables[v], values[v], absl::MakeSpan(patch.before));
-    Problem::Add(problem.variables[v], other[v], absl::MakeSpan(patch.after));
-  }
-  for (const Problem::Link& link : problem.links) {
-    const int v = link.ends[differs(link.ends[0].variable) ? 0 : 1].variable;
-    if (!differs(v)) continue;
-    Patch& patch = patches[root(v)];
-    problem.Add(link, values, absl::MakeSpan(patch.before));
-    problem.Add(link, other, absl::MakeSpan(patch.after));
-  }
-  Terms terms = problem.TermsOf(values);
-  auto best = Merit(goal, terms);
-  bool gains = true;
-  const auto is_better = [&] {
-    const auto now = Merit(goal, terms);
-    if (std::pair(now.first, now.second * (1 + 1e-12)) >= best) return false;
-    best = now;
-    return gains = true;
-  };
-  for (int round = 0; round < kMaxBlendings && std::exchange(gains, false);
-       ++round) {
-    for (auto& [key, patch] : patches) {
-      patch.Flip(terms);
-      if (is_better()) continue;
-      const auto helps = [&, own = key](auto& entry) {
-        if (entry.first <= own) return false;
-        entry.second.Flip(terms);
-        if (is_better()) return true;
-        entry.second.Flip(terms);
-        return false;
-      };
-      if (round == 0 || patches.size() > kFewPatches ||
-          std::none_of(patches.begin(), patches.end(), helps))
-        patch.Flip(terms);
-    }
-    gains |= round == 0;
-  }
-  for (int v = 0; v < std::ssize(values); ++v) {
-    if (differs(v) && patches[root(v)].is_taken) values[v] = other[v];
-  }
+void Blend(const Problem& problem, const Goal& goal, double credit,
+           absl::Span<const Assignment> others, Assignment& values) {
+  Quilt quilt(problem, values);
+  for (const Assignment& other : others) quilt.AddPatches(other);
+  quilt.Anneal(goal, credit);
 }
 
 }  // namespace shardwise

@@ -18,6 +18,8 @@ namespace {
 constexpr double kFineGap = 1e-4;
 constexpr double kCoarseGap = 8e-3;
 constexpr double kFinePart = 0.05;
+// One at which it tries no further blends.
+constexpr double kBlendGap = 1e-3;
 // Layers that differ are harder to read and to run, so they must gain this.
 constexpr double kCostOfVariety = 3e-4;
 // Messages are floats.
@@ -28,6 +30,7 @@ constexpr double kWorkOfAValue = 100;  // For all but the sweeps of a round.
 constexpr double kWorkOfALink = 5000;
 constexpr size_t kLeastToFold = 300;
 constexpr size_t kMostSolutions = 48;
+constexpr size_t kMostLenders = 10;
 // Of changes of the multipliers, at the root and further down.
 constexpr int kRootRounds = 32;
 constexpr int kRounds = 4;
@@ -59,6 +62,13 @@ class Minimiser::Tree {
     relaxation_.Inherit(tied.root_messages_, owner_.folding_.link_places());
     for (const Assignment& values : tied.root_support_)
       Remember(owner_.folding_.Unfold(values));
+  }
+
+  absl::Status Scout(double rival) {
+    is_scouting_ = true;
+    const absl::Status status = Run(rival, kNever, 0);
+    is_scouting_ = false;
+    return status;
   }
 
   absl::Status Run(double rival, double fine_budget, double budget) {
@@ -220,24 +230,46 @@ class Minimiser::Tree {
     return balance;
   }
 
+  bool IsGoodEnough(const Node& node, const Goal& goal,
+                    const Assignment& values) const {
+    const Terms terms = owner_.problem_.TermsOf(values);
+    return (goal.cap == 0 || goal.Peak(terms) <= goal.cap) &&
+           goal.Objective(terms) * (1 - kBlendGap) <= node.bound;
+  }
+
   // From each solution of the support, and from the best, towards the others.
-  absl::Status OfferBlends() {
+  absl::Status OfferBlends(const Node& node) {
+    if (is_scouting_) return absl::OkStatus();
+    const Problem& whole = owner_.problem_;
     std::vector<Assignment> ends;
     ends.reserve(support_.size() + 1);
     for (const Assignment& values : support_) ends.push_back(Whole(values));
-    if (!owner_.best_.empty()) ends.push_back(owner_.best_);
+    if (!owner_.best_.empty() && !absl::c_linear_search(ends, owner_.best_))
+      ends.push_back(owner_.best_);
+    // At a root, the others that are nearly as good lend their patches too.
+    std::vector<const Known*> near =
+        node.is_root ? Within(node) : std::vector<const Known*>();
+    std::ranges::stable_sort(near, {}, [&](const Known* known) {
+      return node.multipliers.Value(known->terms);
+    });
+    std::vector<Assignment> pool = ends;
+    for (size_t i = 0; i < std::min(near.size(), kMostLenders); ++i) {
+      Assignment values = Whole(near[i]->values);
+      if (!absl::c_linear_search(pool, values))
+        pool.push_back(std::move(values));
+    }
+    const double credit = node.multipliers.credit;
     for (const Assignment& start : ends) {
       Goal goal = goal_;
-      for (int attempt = 0; attempt < 3; ++attempt) {
+      for (int attempt = 0; attempt < 3 && node.bound < Cutoff(); ++attempt) {
         Assignment values = start;
-        for (const Assignment& other : ends) {
-          if (&other != &start) Blend(owner_.problem_, goal, other, values);
-        }
-        for (const Assignment& other : ends) {
-          const Assignment before = values;
-          Splice(owner_.problem_, goal, other, values);
-          if (values != before) Blend(owner_.problem_, goal, start, values);
-        }
+        Blend(whole, goal, credit, pool, values);
+        const Assignment blended = values;
+        for (size_t i = 0; i < ends.size() && !IsGoodEnough(node, goal, values);
+             ++i)
+          Splice(whole, goal, ends[i], values);
+        if (values != blended) Blend(whole, goal, credit, pool, values);
+        work_ += kWorkOfALink * static_cast<double>(whole.links.size());
         const int num_terms = owner_.problem_.num_terms;
         SW_RETURN_IF_ERROR(owner_.Offer(values));
         const auto judged = owner_.peaks_.find(values);
@@ -248,6 +280,8 @@ class Minimiser::Tree {
         goal.cap -= judged->second - goal_.cap;
         if (goal.cap <= 0) break;
       }
+      if (!owner_.best_.empty() && IsGoodEnough(node, goal_, owner_.best_))
+        break;
     }
     return absl::OkStatus();
   }
@@ -282,12 +316,12 @@ class Minimiser::Tree {
       if (balance->value <= reached + kFineGap * objective) {
         // Blends may bring new peaks to light.
         const int num_terms = problem_.num_terms;
-        SW_RETURN_IF_ERROR(OfferBlends());
+        SW_RETURN_IF_ERROR(OfferBlends(node));
         if (owner_.problem_.num_terms == num_terms || node.bound >= Cutoff())
           break;
         balance = Weigh(node, most_credit);
       } else if (round + 1 == (node.is_root ? kRootRounds : kRounds)) {
-        SW_RETURN_IF_ERROR(OfferBlends());
+        SW_RETURN_IF_ERROR(OfferBlends(node));
       }
       tried = balance->multipliers;
     }
@@ -394,6 +428,7 @@ class Minimiser::Tree {
   Relaxation root_messages_;
   std::vector<Assignment> root_support_;
 
+  bool is_scouting_ = false;
   double rival_ = kNever;
   double gap_ = kFineGap;
   double closed_ = kNever;  // The least bound of what it has set aside.
@@ -422,6 +457,7 @@ absl::Status Minimiser::Offer(const Assignment& values) {
       tied_ && !folding_.Ties(values) ? 1 + kCostOfVariety : 1;
   double objective = goal_.Objective(terms) * handicap;
   const double seen = goal_.Peak(terms);
+  uncapped_ = std::min(uncapped_, objective);
   if (!(objective < objective_) || (goal_.cap > 0 && seen > goal_.cap))
     return absl::OkStatus();
   if (judge_) {
@@ -437,6 +473,12 @@ absl::Status Minimiser::Offer(const Assignment& values) {
   best_ = values;
   objective_ = objective;
   return absl::OkStatus();
+}
+
+absl::StatusOr<double> Minimiser::Scout(double rival) {
+  Tree& tree = tied_ ? *tied_ : *free_;
+  SW_RETURN_IF_ERROR(tree.Scout(rival));
+  return std::min(tree.bound(), objective_);
 }
 
 absl::Status Minimiser::Explore(double rival) {

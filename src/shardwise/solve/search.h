@@ -32,6 +32,8 @@ class Minimiser {
 
   // Keeps it if it is the best so far.
   absl::Status Offer(const Assignment& values);
+  // About the least objective, from the relaxation alone. It stops at `rival`.
+  absl::StatusOr<double> Scout(double rival);
   // With repeated layers tied. It gives up on what cannot beat `rival`.
   absl::Status Explore(double rival = kNever);
   // After that, so that the bound holds with every layer free.
@@ -41,6 +43,8 @@ class Minimiser {
   const Assignment& best() const { return best_; }
   double objective() const { return objective_; }
   double bound() const;
+  // The least objective that it has met, whether or not that kept the cap.
+  double uncapped() const { return uncapped_; }
 
  private:
   class Tree;
@@ -55,6 +59,7 @@ class Minimiser {
   absl::flat_hash_map<Assignment, double> peaks_;  // As the judge found them.
   Assignment best_;
   double objective_ = kNever;
+  double uncapped_ = kNever;
 };
 
 }  // namespace shardwise

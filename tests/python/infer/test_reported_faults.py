@@ -66,7 +66,9 @@ def test_a_negative_dim_counts_from_the_end():
 
 
 def test_a_running_sum_moves_one_total_a_rank():
-    plan = sw.infer_forward("cumsum", [four([2, 16], "S(1)", "int32")], {"axis": -1})
+    plan = sw.infer_forward(
+        "cumsum", [four([2, 16], "S(1)", "int32")], {"axis": -1, "dtype": "int32"}
+    )
     assert (placements(plan.outputs), plan.comm_bytes) == (["S(1)"], 24)
     x = np.arange(32, dtype="int32").reshape(2, 16)
     np.testing.assert_array_equal(sw.run(plan, [x]).outputs[0], x.cumsum(1, "int32"), strict=True)

@@ -109,7 +109,6 @@ def test_a_large_transfer_shrinks():
         lambda a, b: sw.infer_forward("add", [a, b]),
         lambda a, b: sw.infer_forward("relu", [b], outputs=[a]),
         lambda a, b: sw.check_claim(np.abs, [a], [b]),
-        lambda a, b: sw.Graph(b.mesh).input("x", a.shape, a.dist_attr),
         lambda a, b: sw.dump(sw.reshard(a, b)),
     ],
 )
