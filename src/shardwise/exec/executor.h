@@ -28,12 +28,14 @@ struct ExecuteOptions {
   // Added to each rank on the device, to run a one-device program on any card.
   int first_rank = 0;
   Coverage* coverage = nullptr;  // Counts what this process ran.
-  // Global arrays, by slot, for slots that are not partial. An input's takes
-  // the place of the ShardSource, and a result's shards may be made in it.
+  // Global arrays, by slot, for slots that are not partial and do not vary. An
+  // input's takes the place of the ShardSource, and a result's shards may be
+  // made in it.
   absl::Span<const std::optional<Array>> globals;
 };
 
-// The shard of one input, by its index, for one rank.
+// The shard of one input, by its index, for one rank. Here and in all shards,
+// ranks are those of Program::Unrolled.
 using ShardSource = absl::FunctionRef<absl::StatusOr<Array>(size_t, int)>;
 
 // `program` has passed CheckExecutable. With one rank a process, every process

@@ -38,8 +38,10 @@ absl::Status CheckKernel(const Program& program, const Step& step,
   const Site& site = program.sites[step.site];
   const auto& tensors = site.space->declaration().tensors;
   for (int id = 0; id < std::ssize(tensors); ++id) {
-    const Layout layout =
-        site.space->Used(site.strategy, id).Only(program.mesh.wide_axes());
+    if (!site.space->UsedAcross(id).blocks.is_plain())
+      return lacks("interleaved shards");
+    const Layout layout = site.space->Used(site.strategy, id)
+                              .Only(site.space->mesh().wide_axes());
     for (int d = 0; d < layout.num_dims; ++d) {
       if (!layout.IsPlain(d)) return lacks("interleaved shards");
       if (tensors[id].dims[d].own && !layout.dims[d].empty())
@@ -88,8 +90,10 @@ double ExecutionBytes(const Program& program, const Backend& backend) {
   }
   double terms = 0;
   for (const Step& step : program.steps) {
-    if (step.move().reduced().empty()) continue;
-    const int count = step.kind == StepKind::kAllReduce
+    const bool accumulates = step.kind == StepKind::kAccumulate;
+    if (step.move().reduced().empty() && !accumulates) continue;
+    const int count = accumulates ? program.pipeline.microbatches
+                      : step.kind == StepKind::kAllReduce
                           ? 1
                           : step.source.mesh().Count(step.move().reduced());
     terms =
@@ -98,7 +102,7 @@ double ExecutionBytes(const Program& program, const Backend& backend) {
   double bytes = (static_cast<double>(program.MemoryBytes()) + terms) * held;
   for (int slot : program.outputs) {
     if (slot == kAbsent) continue;
-    const TensorSpec& spec = program.slots[slot].spec;
+    const TensorSpec spec = program.BatchSpec(slot);
     bytes +=
         static_cast<double>(NumElements(spec.shape())) * SizeOf(spec.dtype());
   }
@@ -112,6 +116,11 @@ absl::Status CheckRanks(const Program& program) {
     return TooLarge("mesh ", mesh.ToString(), " has ", mesh.num_devices(),
                     " devices, past the limit of ", kMaxExecutedDevices,
                     " that can be run; use a smaller mesh");
+  }
+  if (program.pipeline.microbatches > kMaxDevices / mesh.num_devices()) {
+    return TooLarge(
+        "the micro-batches times the devices are past the limit of ",
+        kMaxDevices, " that can be run; use fewer");
   }
   for (const Step& step : program.steps) {
     const int64_t pairs = int64_t{step.target.mesh().num_devices()} *

@@ -35,12 +35,6 @@ struct Spot {
   }
 };
 
-// A rank whose elements go to one term of another's new shard.
-struct Sender {
-  int rank;
-  int term;
-};
-
 class Mover {
  public:
   Mover(const Backend& backend, const Places& places, const Step& step,
@@ -116,11 +110,9 @@ class Mover {
   absl::StatusOr<Buffers> Pad(const Held& before, const Held& after) {
     const Reduce reduce = step_.target.layout().reduce;
     if (reduce == Reduce::kAvg) return before.buffers;
-    const AxisSet replicas =
-        KeepsReplicas(reduce) ? AxisSet() : step_.axes - from_.split_axes();
     Buffers made = before.buffers;
     for (int rank = 0; rank < after.size(); ++rank) {
-      const bool keeps = mesh_.IndexInGroup(rank, replicas) == 0;
+      const bool keeps = KeepsValues(step_, rank);
       const int64_t size = after.Elements(rank);
       if (made[rank] == nullptr || (keeps && made[rank]->size() == size))
         continue;
@@ -235,30 +227,16 @@ class Mover {
                                  const Held& before, const Held& after,
                                  AxisSet reduced) {
     const auto senders_of = [&](int to) {
-      std::vector<Sender> senders;
-      for (const int from : mesh_.Group(to, axes))
-        senders.push_back({from, mesh_.IndexInGroup(from, reduced)});
-      return senders;
+      return SendersAlong(mesh_, to, axes, reduced);
     };
     return Collect(kind, axes, before, after, senders_of, from_.reduce);
   }
 
   absl::StatusOr<Buffers> AddSpills(const Held& before, const Held& after) {
-    bool overlaps = false;
-    for (int d = 0; d < from_.num_dims; ++d) {
-      if (!from_.WindowOf(d).is_window()) continue;
-      const Window window = from_.WindowOf(d).window();
-      overlaps |= window.taps > 1 || window.beyond != Beyond::kNothing;
-    }
     const auto senders_of = [&](int to) {
-      std::vector<Sender> senders;
-      for (const int from : mesh_.Group(to, step_.axes)) {
-        if (Overlap(before.regions[from], after.regions[to]).size == 0)
-          continue;
-        senders.push_back(
-            {from, overlaps ? static_cast<int>(senders.size()) : 0});
-      }
-      return senders;
+      return SendersOfSpills(
+          step_, [&](int rank) { return before.regions[rank]; }, to,
+          after.regions[to]);
     };
     return Collect(step_.kind, step_.axes, before, after, senders_of,
                    Reduce::kSum);
@@ -361,6 +339,48 @@ absl::StatusOr<Buffers> RunMove(const Backend& backend, const Places& places,
   return Mover(backend, places, step, received, rows).Run(before);
 }
 
+absl::StatusOr<Buffers> AddUp(Device& device, const Places& places,
+                              const TensorSpec& spec,
+                              const std::vector<Buffers>& terms) {
+  Buffers sums = terms[0];
+  for (int rank = 0; rank < std::ssize(sums); ++rank) {
+    const int64_t size = sums[rank] != nullptr ? sums[rank]->size() : 0;
+    if (size == 0) continue;
+    const int place = places.Of(spec.mesh(), rank);
+    SW_ASSIGN_OR_RETURN(
+        const BufferPtr all,
+        device.Allocate(place, spec.dtype(), size * std::ssize(terms)));
+    for (int64_t i = 0; i < std::ssize(terms); ++i) {
+      SW_RETURN_IF_ERROR(device.Copy({terms[i][rank], 0, {size}, {1}},
+                                     {all, i * size, {size}, {1}}));
+    }
+    SW_ASSIGN_OR_RETURN(sums[rank], device.Allocate(place, spec.dtype(), size));
+    SW_RETURN_IF_ERROR(device.Combine(Reduce::kSum, all, sums[rank]));
+  }
+  return sums;
+}
+
+std::vector<int64_t> RowsServed(const Program& program, const Step& step,
+                                const std::vector<double>& ids, int owner,
+                                int server) {
+  const Site& site = program.sites[step.site];
+  const Indices targets = Dispatch(*site.space, site.strategy).Targets(server);
+  const Region read = program.slots[step.reads[1]].spec.LocalRanges(owner);
+  const Indices own =
+      (step.sends_rows() ? step.source : step.target).LocalRanges(owner)[0];
+  const auto is_served = [&](double value) {
+    const auto id = static_cast<int64_t>(std::clamp(value, -1.0, 0x1p62));
+    return id >= 0 && targets.Below(id + 1) > targets.Below(id);
+  };
+  std::vector<int64_t> rows;
+  for (int64_t i = 0; i < own.size(); ++i) {
+    const auto first = ids.begin() + read[0].Below(own.At(i)) * read[1].size();
+    if (std::any_of(first, first + read[1].size(), is_served))
+      rows.push_back(own.At(i));
+  }
+  return rows;
+}
+
 absl::StatusOr<RowsBetween> RowsOf(const Program& program, const Step& step,
                                    const Buffers& ids, Device& device) {
   // The ranks of a group hold the same ids, so a process needs only its own.
@@ -371,26 +391,9 @@ absl::StatusOr<RowsBetween> RowsOf(const Program& program, const Step& step,
     values[rank] = array.ToDoubles();
   }
   return [&, values = std::move(values)](int owner, int server) {
-    const Site& site = program.sites[step.site];
-    const Indices targets =
-        Dispatch(*site.space, site.strategy).Targets(server);
-    const Region read = program.slots[step.reads[1]].spec.LocalRanges(owner);
-    const Indices own =
-        (step.sends_rows() ? step.source : step.target).LocalRanges(owner)[0];
-    const std::vector<double>& known =
-        values[values[owner].empty() ? server : owner];
-    const auto is_served = [&](double value) {
-      const auto id = static_cast<int64_t>(std::clamp(value, -1.0, 0x1p62));
-      return id >= 0 && targets.Below(id + 1) > targets.Below(id);
-    };
-    std::vector<int64_t> rows;
-    for (int64_t i = 0; i < own.size(); ++i) {
-      const auto first =
-          known.begin() + read[0].Below(own.At(i)) * read[1].size();
-      if (std::any_of(first, first + read[1].size(), is_served))
-        rows.push_back(own.At(i));
-    }
-    return rows;
+    return RowsServed(program, step,
+                      values[values[owner].empty() ? server : owner], owner,
+                      server);
   };
 }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "shardwise/exec/communicator.h"
+#include "shardwise/exec/senders.h"
 #include "shardwise/infer/program.h"
 
 namespace shardwise {
@@ -13,18 +14,21 @@ namespace shardwise {
 // A tensor on a device, rank by rank. Null for a rank of another process.
 using Buffers = std::vector<BufferPtr>;
 
-// What a rank holds of a partial tensor where it has no term: the identity.
-// As a bool, the maximum's minus infinity would be true.
-inline double Padding(Reduce reduce, DType dtype) {
-  return dtype == DType::kBool && reduce == Reduce::kMax ? 0 : Identity(reduce);
-}
-
 // In a dispatch: the rows of the rank `owner` that the rank `server` serves.
 using RowsBetween = std::function<std::vector<int64_t>(int owner, int server)>;
 
+// From the step's ids as either of the two holds them.
+std::vector<int64_t> RowsServed(const Program& program, const Step& step,
+                                const std::vector<double>& ids, int owner,
+                                int server);
 // From the step's ids as the ranks hold them.
 absl::StatusOr<RowsBetween> RowsOf(const Program& program, const Step& step,
                                    const Buffers& ids, Device& device);
+
+// The sum of `terms`, which go by micro-batch and lie as `spec`.
+absl::StatusOr<Buffers> AddUp(Device& device, const Places& places,
+                              const TensorSpec& spec,
+                              const std::vector<Buffers>& terms);
 
 // The shards after `step`, from those before it. Adds to `received` the bytes
 // that each place takes in.

@@ -99,13 +99,15 @@ absl::StatusOr<Arrays> GlobalsOf(const Program& program, const Arrays& inputs) {
   const auto is_whole = [&](int slot) {
     if (slot == kAbsent) return false;
     const Layout& layout = program.slots[slot].spec.layout();
-    return layout.partial.empty() && layout.IsPlain();
+    return layout.partial.empty() && layout.IsPlain() &&
+           !program.slots[slot].across.varies();
   };
   for (size_t i = 0; i < std::min(inputs.size(), program.inputs.size()); ++i) {
     if (is_whole(program.inputs[i])) globals[program.inputs[i]] = inputs[i];
   }
   for (int slot : program.outputs) {
-    if (!is_whole(slot) || globals[slot] || program.mesh.num_devices() == 1)
+    if (!is_whole(slot) || globals[slot] || program.mesh.num_devices() == 1 ||
+        program.pipeline.microbatches > 1)
       continue;
     const TensorSpec& spec = program.slots[slot].spec;
     SW_ASSIGN_OR_RETURN(globals[slot],
@@ -121,7 +123,7 @@ absl::StatusOr<RunResult> RunPlan(const Plan& plan, const Arrays& arrays,
   SW_RETURN_IF_ERROR(CheckArrays(plan, arrays));
   SW_RETURN_IF_ERROR(CheckExecutable(program, backend));
   const auto shard = [&](size_t input, int rank) {
-    return ShardOf(program.slots[program.inputs[input]].spec,
+    return ShardOf(program.Unrolled(program.inputs[input]),
                    arrays[input].value_or(Array()), rank);
   };
   SW_ASSIGN_OR_RETURN(Arrays globals, GlobalsOf(program, arrays));
@@ -137,13 +139,20 @@ absl::StatusOr<RunResult> RunPlan(const Plan& plan, const Arrays& arrays,
   for (size_t i = 0; i < program.outputs.size(); ++i) {
     const int slot = program.outputs[i];
     if (slot == kAbsent) continue;
-    const TensorSpec& spec = program.slots[slot].spec;
+    const TensorSpec spec = program.Unrolled(slot);
     std::optional<Array>& output = result.outputs[i];
     output.swap(globals[slot]);
     if (output) {
       SW_RETURN_IF_ERROR(AssembleIn(*output, spec, result.shards[i]));
     } else {
       SW_ASSIGN_OR_RETURN(output, Assemble(spec, result.shards[i]));
+    }
+    if (!program.slots[slot].across.varies()) continue;
+    const TensorSpec batch = program.BatchSpec(slot);
+    result.shards[i].resize(batch.mesh().num_devices());
+    for (int rank = 0; Array& part : result.shards[i]) {
+      SW_ASSIGN_OR_RETURN(part,
+                          ShardOf(batch, output.value_or(Array()), rank++));
     }
   }
   return result;

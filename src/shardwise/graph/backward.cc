@@ -2,6 +2,7 @@
 #include "absl/algorithm/container.h"
 #include "shardwise/base/status.h"
 #include "shardwise/graph/flow.h"
+#include "shardwise/graph/stages.h"
 #include "shardwise/rule/gradient.h"
 
 namespace shardwise {
@@ -30,7 +31,7 @@ class Backward {
       if (flow.tensors[id].annotation) regathered_[id] = true;
     }
     for (const FlowNode& node : flow.nodes) {
-      if (node.call == kAbsent)
+      if (node.call == kAbsent && !flow.Crosses(node))
         resharded_from_[node.outputs[0]] = node.inputs[0];
     }
   }
@@ -40,6 +41,7 @@ class Backward {
     MarkNeeded();
     for (int id : std::vector(flow_.outputs)) {
       if (!needed_[id]) continue;
+      flow_.stage = flow_.tensors[id].stage;
       const int seed = flow_.AddTensor(GradName(id), flow_.tensors[id].type);
       flow_.tensors[seed].annotation = flow_.tensors[id].grad_annotation;
       flow_.tensors[seed].like = id;
@@ -60,6 +62,7 @@ class Backward {
         return WithContext(status, "the gradient of " + Quoted(node.name));
       }
     }
+    SW_RETURN_IF_ERROR(AddUpdates());
     for (size_t n = num_forward_; n < flow_.nodes.size(); ++n)
       flow_.nodes[n].is_backward = true;
     for (int id : inputs) {
@@ -76,17 +79,32 @@ class Backward {
     return absl::StrCat(flow_.tensors[id].name, kGradSuffix);
   }
 
-  bool AnyOf(const TensorIds& ids, const std::vector<bool>& marks) const {
-    return absl::c_any_of(ids,
-                          [&](int id) { return id != kAbsent && marks[id]; });
+  // Whether `node` owes its input `i` a share of a gradient.
+  bool IsOwed(const FlowNode& node, size_t i) const {
+    if (node.inputs[i] == kAbsent || !needed_[node.inputs[i]]) return false;
+    if (node.call == kAbsent) return true;
+    const Declaration& declaration =
+        flow_.calls[node.call].space->declaration();
+    return !declaration.tensors[declaration.inputs[i]].is_shape_only;
+  }
+
+  bool IsDetached(const FlowNode& node, size_t output) const {
+    if (node.call == kAbsent) return false;
+    const OpDef& op = *flow_.calls[node.call].space->call().op;
+    return !op.detached.empty() &&
+           absl::c_linear_search(op.detached, OperandName(op.outputs, output));
   }
 
   // The floats that depend on an input that wants a gradient.
   void MarkNeeded() {
     for (const FlowNode& node : flow_.nodes) {
-      if (!node.passes_grad || !AnyOf(node.inputs, needed_)) continue;
-      for (int id : node.outputs) {
-        if (id == kAbsent) continue;
+      bool depends = false;
+      for (size_t i = 0; i < node.inputs.size(); ++i)
+        depends |= IsOwed(node, i);
+      if (!node.passes_grad || !depends) continue;
+      for (size_t i = 0; i < node.outputs.size(); ++i) {
+        const int id = node.outputs[i];
+        if (id == kAbsent || IsDetached(node, i)) continue;
         needed_[id] = IsFloat(flow_.TypeOf(id).dtype());
         weight_bytes_[id] = WeightBytes(node, id);
       }
@@ -224,7 +242,7 @@ class Backward {
     for (size_t i = 0; i < shares.size(); ++i) {
       const int id = node.inputs[i];
       const int index = gradient.input_grads[i];
-      if (id == kAbsent || !needed_[id]) continue;
+      if (!IsOwed(node, i)) continue;
       if (index == kAbsent || index >= std::ssize(results) ||
           results[index] == kAbsent ||
           flow_.tensors[results[index]].type != flow_.tensors[id].type) {
@@ -243,10 +261,30 @@ class Backward {
   }
 
   absl::Status Differentiate(const FlowNode& node) {
+    for (const int id : node.inputs) {
+      if (id != kAbsent) flow_.stage = flow_.tensors[id].stage;
+    }
     SW_ASSIGN_OR_RETURN(const TensorIds shares, Shares(node));
     for (size_t i = 0; i < shares.size(); ++i) {
       SW_RETURN_IF_ERROR(Accumulate(node.inputs[i], shares[i]));
     }
+    return absl::OkStatus();
+  }
+
+  // Puts the gradients in the place of what stood for them.
+  absl::Status AddUpdates() {
+    for (FlowNode& node : flow_.updates) {
+      for (int& id : node.inputs) {
+        const int of = id == kAbsent ? id : flow_.tensors[id].grad_of;
+        if (of == kAbsent) continue;
+        id = grads_[of];
+        if (id != kAbsent) continue;
+        return Invalid(
+            "node ", Quoted(node.name), " reads ", Quoted(GradName(of)),
+            ", but no output of the forward pass depends on that tensor");
+      }
+    }
+    StageUpdates(flow_);
     return absl::OkStatus();
   }
 

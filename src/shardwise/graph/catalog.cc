@@ -35,12 +35,7 @@ Catalog::Catalog(const Flow& flow, const Network& network)
   }
   for (int call = 0; call < std::ssize(flow.calls); ++call) {
     const StrategySpace& space = *flow.calls[call].space;
-    Strategy strategy;
-    strategy.choices.fill(
-        absl::c_find_if(space.choices(), std::mem_fn(&Choice::replicates)) -
-        space.choices().begin());
-    space.SetDefaultOrders(strategy);
-    replicating_.push_back(Number(call, strategy));
+    replicating_.push_back(Number(call, space.Unsplit()));
     num_choices_.push_back(static_cast<int>(absl::c_count_if(
         space.choices(),
         [&](const Choice& choice) { return IsOpen(space, choice); })));
@@ -115,6 +110,7 @@ Catalog::Kind Catalog::KindOf(const Network::Variable& variable, int current) {
           wide(current),
           variable.unbounded.to_ullong(),
           variable.forced != kAbsent ? 2U
+          : variable.arrives         ? 3U
           : variable.may_be_partial  ? 1U
                                      : 0U};
 }

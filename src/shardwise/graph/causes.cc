@@ -16,7 +16,7 @@ bool Agree(const Layout& a, const Layout& b, int axis) {
 int Annotated(const Flow& flow, int id) {
   while (id != kAbsent && !flow.tensors[id].annotation)
     id = flow.tensors[id].like;
-  return id;
+  return id != kAbsent && flow.tensors[id].arrival ? kAbsent : id;
 }
 
 }  // namespace

@@ -16,7 +16,7 @@ int Flow::AddType(const Shape& shape, DType dtype) {
 }
 
 int Flow::AddTensor(std::string name, int type) {
-  tensors.push_back({.name = std::move(name), .type = type});
+  tensors.push_back({.name = std::move(name), .type = type, .stage = stage});
   return static_cast<int>(tensors.size()) - 1;
 }
 
@@ -57,7 +57,7 @@ absl::StatusOr<int> Flow::AddCall(absl::string_view op, const TensorIds& inputs,
 }
 
 const FlowNode& Flow::AddNode(int call, std::string name, TensorIds inputs) {
-  const auto& [space, output_types, live] = calls[call];
+  const auto& [space, output_types, live, settled] = calls[call];
   inputs.resize(space->declaration().inputs.size(), kAbsent);
   TensorIds results(output_types.size(), kAbsent);
   for (size_t i = 0; i < results.size(); ++i) {
@@ -78,6 +78,10 @@ int Flow::AddCopy(int source, std::string name) {
   return copy;
 }
 
+int Flow::StageOf(const FlowNode& node) const {
+  return tensors[*absl::c_max_element(node.outputs)].stage;
+}
+
 double Flow::BytesOfAll() const {
   double bytes = 0;
   for (const TensorSpec& type : types)
@@ -85,8 +89,9 @@ double Flow::BytesOfAll() const {
   return bytes * static_cast<double>(tensors.size());
 }
 
-absl::InlinedVector<double, 4> Flow::Call::InnerPrices(
-    const Strategy& strategy, const CostModel* cost) const {
+absl::InlinedVector<double, 4> Flow::Call::InnerPrices(const Strategy& strategy,
+                                                       const CostModel* cost,
+                                                       int microbatches) const {
   absl::InlinedVector<double, 4> prices;
   const Declaration& declaration = space->declaration();
   for (int id = 0; id < std::ssize(declaration.tensors); ++id) {
@@ -97,7 +102,8 @@ absl::InlinedVector<double, 4> Flow::Call::InnerPrices(
     if (made == used) continue;
     const Shape shape = space->ShapeOf(strategy, id);
     prices.push_back(
-        Router(shape, tensor.dtype, space->mesh(), cost).Price(made, used));
+        Router(shape, tensor.dtype, space->mesh(), cost).Price(made, used) /
+        (IsSettled(id) ? microbatches : 1));
   }
   if (const double price = space->FetchPrice(strategy, cost, live); price > 0)
     prices.push_back(price);
@@ -124,18 +130,32 @@ absl::Status Complete(Flow& flow, const PropagateOptions& options) {
   if (flow.outputs.empty())
     return Invalid("the graph has no outputs; name at least one");
   size_t operands = 0;
-  for (const FlowNode& node : flow.nodes) {
+  const auto check = [&](const FlowNode& node) {
     operands += node.inputs.size();
     if (operands > kMaxGraphOperands) {
       return TooLarge("the graph is past the limit of ", kMaxGraphOperands,
                       " operands in all; plan it in parts");
     }
-    if (node.call == kAbsent && !flow.tensors[node.outputs[0]].annotation) {
+    if (node.call == kAbsent &&
+        node.name != flow.tensors[node.inputs[0]].name &&
+        !flow.tensors[node.outputs[0]].annotation) {
       return Invalid("the reshard node ", Quoted(node.name),
                      " has no layout; annotate it");
     }
+    return absl::OkStatus();
+  };
+  for (const FlowNode& node : flow.nodes) SW_RETURN_IF_ERROR(check(node));
+  for (const FlowNode& node : flow.updates) SW_RETURN_IF_ERROR(check(node));
+  if (!flow.updates.empty() && !options.backward) {
+    return Invalid("node ", Quoted(flow.updates[0].name),
+                   " reads a gradient, so the plan needs a backward pass; give "
+                   "propagate backward=True, or autoshard an optimizer");
   }
-  if (options.cost) SW_RETURN_IF_ERROR(options.cost->CheckFor(flow.mesh));
+  if (options.cost) {
+    SW_RETURN_IF_ERROR(options.cost->CheckFor(flow.mesh));
+    for (const Mesh& mesh : flow.pipeline.stages)
+      SW_RETURN_IF_ERROR(options.cost->CheckFor(mesh));
+  }
   if (options.backward) {
     DropUnused(flow, /*stages=*/false);
     SW_RETURN_IF_ERROR(AddBackward(flow, options.regather));
@@ -147,14 +167,22 @@ absl::Status Complete(Flow& flow, const PropagateOptions& options) {
 void DropUnused(Flow& flow, bool stages) {
   std::vector<bool> used(flow.tensors.size());
   for (const int id : flow.outputs) used[id] = true;
-  std::vector<int> sources(flow.tensors.size(), kAbsent);
-  for (const FlowNode& node : flow.nodes) {
-    if (node.call == kAbsent) sources[node.outputs[0]] = node.inputs[0];
-  }
   const auto is_unused = [&](const FlowNode& node) {
     return absl::c_none_of(node.outputs,
                            [&](int id) { return id != kAbsent && used[id]; });
   };
+  for (size_t n = flow.updates.size(); n-- > 0;) {
+    if (is_unused(flow.updates[n])) continue;
+    for (const int id : flow.updates[n].inputs) {
+      if (id != kAbsent) used[id] = true;
+    }
+  }
+  std::erase_if(flow.updates, is_unused);
+  std::vector<int> sources(flow.tensors.size(), kAbsent);
+  for (const FlowNode& node : flow.nodes) {
+    if (node.call == kAbsent && !flow.Crosses(node))
+      sources[node.outputs[0]] = node.inputs[0];
+  }
   for (Flow::Call& call : flow.calls) {
     const Declaration& declaration = call.space->declaration();
     if (stages && call.live.empty())

@@ -32,18 +32,20 @@ absl::Status NoMesh(absl::string_view what) {
                  "on(mesh), or with --mesh on the command line");
 }
 
-absl::StatusOr<DistAttr> FitAnnotation(const std::string& name,
-                                       const TensorSpec& type,
-                                       const DistAttr& attr) {
-  const std::string context = "the annotation of " + Quoted(name);
-  if (attr.mesh() != type.mesh()) {
-    const auto [one, another] = Contrast(attr.mesh(), type.mesh());
-    return Invalid(context, " is on mesh ", one, ", but the graph is on mesh ",
-                   another);
+absl::StatusOr<DistAttr> Graph::Fit(const std::string& tensor,
+                                    const Shape& shape,
+                                    const DistAttr& attr) const {
+  const std::string context = "the annotation of " + Quoted(tensor);
+  if (!has_mesh_) return NoMesh(context);
+  Pipeline pipeline = flow_->pipeline;
+  if (attr.mesh() != mesh() &&
+      !absl::c_linear_search(pipeline.stages, attr.mesh())) {
+    if (pipeline.stages.empty()) pipeline.stages = {mesh()};
+    pipeline.stages.push_back(attr.mesh());
+    SW_RETURN_IF_ERROR(WithContext(CheckPipeline(pipeline), context));
   }
   SW_RETURN_IF_ERROR(WithContext(CheckOperand(attr.layout()), context));
-  const absl::StatusOr<TensorSpec> spec =
-      TensorSpec::Create(type.shape(), attr);
+  const absl::StatusOr<TensorSpec> spec = TensorSpec::Create(shape, attr);
   if (!spec.ok()) return WithContext(spec.status(), context);
   return spec->dist_attr();
 }
@@ -71,7 +73,9 @@ absl::StatusOr<std::vector<std::string>> Graph::Matching(
   };
   for (const Input& input : inputs_) add(input.name);
   if (!names.empty()) return names;
-  for (const FlowTensor& tensor : flow_->tensors) add(tensor.name);
+  for (const FlowTensor& tensor : flow_->tensors) {
+    if (tensor.grad_of == kAbsent) add(tensor.name);
+  }
   if (!names.empty()) return names;
   if (pattern.find_first_of("*?[") == std::string::npos)
     return Find(pattern).status();
@@ -82,24 +86,29 @@ absl::StatusOr<std::vector<std::string>> Graph::Matching(
 }
 
 absl::StatusOr<Graph> Graph::On(const std::optional<Mesh>& mesh,
-                                const NamedTexts& layouts,
+                                const std::vector<Pattern>& layouts,
                                 PropagateOptions options) const {
   Graph graph(mesh, std::move(options));
   for (const Input& input : inputs_) SW_RETURN_IF_ERROR(graph.AddInput(input));
   for (const Node& node : nodes_)
     SW_RETURN_IF_ERROR(graph.AddNode(node).status());
   SW_RETURN_IF_ERROR(graph.AddOutputs(outputs_));
-  NamedTexts all;
-  for (const auto& [tensor, layout] : annotations_)
-    all.emplace_back(tensor, absl::StrJoin(layout.placements(), ","));
-  for (const auto& [glob, placements] : layouts) {
-    SW_ASSIGN_OR_RETURN(const std::vector<std::string> names, Matching(glob));
-    for (const std::string& name : names) all.emplace_back(name, placements);
+  std::vector<Pattern> all;
+  all.reserve(annotations_.size() + layouts.size());
+  for (const auto& [tensor, layout] : annotations_) {
+    all.push_back({tensor, absl::StrJoin(layout.placements(), ","),
+                   layout.mesh() == this->mesh() ? mesh : layout.mesh()});
   }
-  absl::flat_hash_map<absl::string_view, absl::string_view> last;
-  for (const auto& [tensor, placements] : all) last[tensor] = placements;
-  for (const auto& [tensor, placements] : all)
-    SW_RETURN_IF_ERROR(graph.Annotate(tensor, last[tensor]));
+  for (const auto& [glob, placements, on] : layouts) {
+    SW_ASSIGN_OR_RETURN(const std::vector<std::string> names, Matching(glob));
+    for (const std::string& name : names) all.push_back({name, placements, on});
+  }
+  absl::flat_hash_map<absl::string_view, const Pattern*> last;
+  for (const Pattern& one : all) last[one.glob] = &one;
+  for (const Pattern& one : all) {
+    const auto& [tensor, placements, on] = *last[one.glob];
+    SW_RETURN_IF_ERROR(graph.Annotate(tensor, placements, on));
+  }
   return graph;
 }
 
@@ -159,12 +168,27 @@ absl::Status Graph::AddInput(Input input) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<int> Graph::Operand(const std::string& tensor) {
+  if (Has(tensor) || !absl::EndsWith(tensor, kGradSuffix)) return Find(tensor);
+  SW_ASSIGN_OR_RETURN(const int of,
+                      Find(absl::StripSuffix(tensor, kGradSuffix)));
+  if (!flow_->tensors[of].wants_grad) {
+    return Invalid(
+        "an op cannot read ", Quoted(tensor),
+        ", which is not the gradient of a weight or of an input with grad");
+  }
+  const int id = flow_->AddTensor(tensor, flow_->tensors[of].type);
+  flow_->tensors[id].grad_of = of;
+  flow_->tensors[id].is_update = true;
+  return ids_[tensor] = id;
+}
+
 absl::StatusOr<TensorIds> Graph::Connect(const Node& node) {
   SW_RETURN_IF_ERROR(CheckNewName(node.name));
   TensorIds inputs(node.inputs.size(), kAbsent);
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (node.inputs[i].empty()) continue;
-    SW_ASSIGN_OR_RETURN(inputs[i], Find(node.inputs[i]));
+    SW_ASSIGN_OR_RETURN(inputs[i], Operand(node.inputs[i]));
   }
   if (node.op == kReshardOp) {
     if (inputs.size() != 1 || inputs[0] == kAbsent || !node.attrs.empty()) {
@@ -181,7 +205,7 @@ absl::StatusOr<TensorIds> Graph::Connect(const Node& node) {
     SetAttr(attrs, kSeed, SeedFrom(node.name));
     SW_ASSIGN_OR_RETURN(call, flow_->AddCall(node.op, inputs, attrs));
   }
-  const auto& [space, types, live] = flow_->calls[call];
+  const auto& [space, types, live, settled] = flow_->calls[call];
   for (size_t i = 1; i < types.size(); ++i) {
     if (types[i] == kAbsent) continue;
     SW_RETURN_IF_ERROR(CheckNewName(absl::StrCat(
@@ -195,10 +219,19 @@ absl::StatusOr<std::vector<std::string>> Graph::AddNode(Node node) {
   if (!results.ok())
     return WithContext(results.status(), "node " + Quoted(node.name));
   flow_->nodes.back().passes_grad = node.grad;
+  const bool is_update = absl::c_any_of(
+      flow_->nodes.back().inputs,
+      [&](int id) { return id != kAbsent && flow_->tensors[id].is_update; });
   std::vector<std::string> names;
   for (int id : *results) {
     names.push_back(id == kAbsent ? "" : flow_->tensors[id].name);
-    if (id != kAbsent) ids_[names.back()] = id;
+    if (id == kAbsent) continue;
+    ids_[names.back()] = id;
+    flow_->tensors[id].is_update = is_update;
+  }
+  if (is_update) {
+    flow_->updates.push_back(std::move(flow_->nodes.back()));
+    flow_->nodes.pop_back();
   }
   nodes_.push_back(std::move(node));
   return names;
@@ -207,6 +240,7 @@ absl::StatusOr<std::vector<std::string>> Graph::AddNode(Node node) {
 absl::StatusOr<std::vector<std::string>> Graph::AddNode(
     Node node, const std::vector<Node>& operands) {
   const size_t nodes = nodes_.size();
+  const size_t updates = flow_->updates.size();
   const size_t tensors = flow_->tensors.size();
   absl::StatusOr<std::vector<std::string>> names = std::vector<std::string>();
   for (size_t i = 0; i < operands.size() && names.ok(); ++i)
@@ -216,7 +250,8 @@ absl::StatusOr<std::vector<std::string>> Graph::AddNode(
   for (; flow_->tensors.size() > tensors; flow_->tensors.pop_back())
     ids_.erase(flow_->tensors.back().name);
   nodes_.resize(nodes);
-  flow_->nodes.resize(nodes);
+  flow_->updates.resize(updates);
+  flow_->nodes.resize(nodes - updates);
   return names;
 }
 
@@ -270,28 +305,44 @@ absl::Status Graph::Annotate(const std::string& tensor, const DistAttr& attr) {
   SW_ASSIGN_OR_RETURN(const int id,
                       Find(absl::StripSuffix(tensor, kGradSuffix)));
   SW_ASSIGN_OR_RETURN(const DistAttr layout,
-                      FitAnnotation(tensor, flow_->TypeOf(id), attr));
+                      Fit(tensor, flow_->TypeOf(id).shape(), attr));
   FlowTensor& annotated = flow_->tensors[id];
+  std::vector<Mesh>& stages = flow_->pipeline.stages;
+  const Mesh before = stages.empty() ? mesh() : stages[annotated.stage];
+  if ((annotated.annotation || annotated.grad_annotation) &&
+      attr.mesh() != before) {
+    const auto [one, another] = Contrast(before, attr.mesh());
+    return Invalid("tensor ", Quoted(annotated.name),
+                   " has annotations on mesh ", one, " and on mesh ", another,
+                   "; keep one, or add a reshard node for the other");
+  }
   std::optional<Layout>& slot = annotated.name == tensor
                                     ? annotated.annotation
                                     : annotated.grad_annotation;
   if (slot && *slot != layout.layout()) {
     return Invalid("tensor ", Quoted(tensor), " has clashing annotations, ",
-                   PlacementsText(*slot, mesh()), " and ",
-                   PlacementsText(layout.layout(), mesh()),
+                   PlacementsText(*slot, before), " and ",
+                   PlacementsText(layout.layout(), before),
                    "; keep one, or add a reshard node for the other");
   }
   if (!slot) annotations_.push_back({tensor, layout});
   slot = layout.layout();
+  if (attr.mesh() == before) return absl::OkStatus();
+  if (stages.empty()) stages = {mesh()};
+  if (!absl::c_linear_search(stages, attr.mesh()))
+    stages.push_back(attr.mesh());
+  annotated.stage =
+      static_cast<int>(absl::c_find(stages, attr.mesh()) - stages.begin());
   return absl::OkStatus();
 }
 
 absl::Status Graph::Annotate(const std::string& tensor,
-                             absl::string_view placements) {
+                             absl::string_view placements,
+                             const std::optional<Mesh>& mesh) {
   if (!has_mesh_) return NoMesh("the annotation of " + Quoted(tensor));
   SW_ASSIGN_OR_RETURN(const TensorSpec type, TypeOf(tensor));
-  const absl::StatusOr<DistAttr> layout =
-      DistAttr::FromPlacements(mesh(), type.num_dims(), placements);
+  const absl::StatusOr<DistAttr> layout = DistAttr::FromPlacements(
+      mesh.value_or(this->mesh()), type.num_dims(), placements);
   if (!layout.ok())
     return WithContext(layout.status(), "the annotation of " + Quoted(tensor));
   return Annotate(tensor, *layout);
@@ -300,6 +351,11 @@ absl::Status Graph::Annotate(const std::string& tensor,
 absl::Status Graph::AddOutputs(const std::vector<std::string>& tensors) {
   std::vector<int> outputs = flow_->outputs;
   for (const std::string& tensor : tensors) {
+    if (absl::EndsWith(tensor, kGradSuffix)) {
+      return Invalid("the gradient ", Quoted(tensor),
+                     " cannot be named as an output; with backward=True it is "
+                     "one by itself");
+    }
     const absl::StatusOr<int> id = Find(tensor);
     if (!id.ok()) return WithContext(id.status(), "the graph's outputs");
     if (absl::c_linear_search(outputs, *id)) {

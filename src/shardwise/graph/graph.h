@@ -39,6 +39,7 @@ struct PropagateOptions {
   // Nodes with the ids of the strategies that they must take. Those of the
   // backward pass go by the names that Plan::strategies has.
   NamedTexts strategies;
+  int microbatches = 1;  // They cut dim 0 of the inputs.
 
   bool operator==(const PropagateOptions&) const = default;
 };
@@ -72,6 +73,7 @@ class Graph {
 
   // Its first result takes `name`, and the others "<name>.<result>". The op
   // "reshard" hands its input on under the new name, which must be annotated.
+  // One that reads "<input>.grad" runs after the backward pass.
   struct Node {
     std::string name;
     std::string op;
@@ -89,16 +91,23 @@ class Graph {
     bool operator==(const Annotation&) const = default;
   };
 
+  // Placements for the tensors that a glob matches.
+  struct Pattern {
+    std::string glob;
+    std::string placements;
+    std::optional<Mesh> mesh;  // By default the graph's.
+  };
+
   // Without a mesh, it takes no annotation and is not planned until On gives
   // it one.
   explicit Graph(const std::optional<Mesh>& mesh,
                  PropagateOptions options = {});
 
   // The same ops on `mesh`, with `layouts` on top of the annotations, of which
-  // a later one wins. Each has a glob and placements. The glob is matched with
+  // a later one wins. A glob is matched with
   // the inputs' names, and if it finds none, with those of the other tensors.
   absl::StatusOr<Graph> On(const std::optional<Mesh>& mesh,
-                           const NamedTexts& layouts,
+                           const std::vector<Pattern>& layouts,
                            PropagateOptions options) const;
 
   absl::Status AddInput(Input input);
@@ -109,10 +118,14 @@ class Graph {
       Node node, const std::vector<Node>& operands);
   // The nodes may come in any order. Those before a faulty one stay.
   absl::Status AddNodes(std::vector<Node> nodes);
-  // Fixes how a tensor lies, or its gradient as "<tensor>.grad".
+  // Fixes how a tensor lies, or its gradient as "<tensor>.grad". Another mesh
+  // than the graph's is another stage of a pipeline.
   absl::Status Annotate(const std::string& tensor, const DistAttr& attr);
-  absl::Status Annotate(const std::string& tensor,
-                        absl::string_view placements);
+  absl::Status Annotate(const std::string& tensor, absl::string_view placements,
+                        const std::optional<Mesh>& mesh = {});
+  // `attr` as a tensor of that shape would have it, if it fits.
+  absl::StatusOr<DistAttr> Fit(const std::string& tensor, const Shape& shape,
+                               const DistAttr& attr) const;
   absl::Status AddOutputs(const std::vector<std::string>& tensors);
 
   // The shape and dtype of a tensor or of its gradient, replicated.
@@ -147,6 +160,7 @@ class Graph {
 
   absl::Status CheckNewName(const std::string& name) const;
   absl::StatusOr<int> Find(absl::string_view tensor) const;
+  absl::StatusOr<int> Operand(const std::string& tensor);
   absl::StatusOr<TensorIds> Connect(const Node& node);
 
   absl::StatusOr<std::vector<std::string>> Matching(

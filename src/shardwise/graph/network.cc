@@ -121,7 +121,8 @@ class Builder {
   int AddLayout(int id, bool may_be_partial) {
     return AddVariable({.type = flow_.tensors[id].type,
                         .offers = Intern(classes_.OfTensor(id)),
-                        .may_be_partial = may_be_partial});
+                        .may_be_partial = may_be_partial,
+                        .arrives = flow_.tensors[id].arrival.has_value()});
   }
 
   End Fixed(const Layout& layout, int type) {
@@ -158,7 +159,8 @@ class Builder {
     const FlowTensor& tensor = flow_.tensors[id];
     if (linked_ && from.exists())
       network_.links.push_back({from, to, tensor.type, asked,
-                                tensor.keeps_terms, network_.is_weight[id]});
+                                tensor.keeps_terms, network_.is_weight[id],
+                                /*may_stir=*/false, tensor.is_settled});
   }
 
   // Takes tensor `id` from its maker to where its readers start from.

@@ -34,6 +34,7 @@ struct Network {
     int type = 0;    // For a layout.
     int offers = 0;  // An index into Network::offers.
     bool may_be_partial = false;
+    bool arrives = false;  // From another stage, for the price of its shard.
     int forced = kAbsent;  // An index into `forced`, or into `fixed_layouts`.
     States states = Only(kOnce);
   };
@@ -55,6 +56,7 @@ struct Network {
     bool keeps_terms = false;  // As in FlowTensor.
     bool is_weight = false;    // Or a buffer, or a form of those alone.
     bool may_stir = false;     // `stationary` does not bind it.
+    bool is_once = false;      // And not for each of several micro-batches.
     // It is taken once more in these states of `to`, with `from` in those.
     States when = 0;
     States needs = kAnyState;
@@ -64,6 +66,7 @@ struct Network {
   struct Copy {
     End end;
     int tensor;
+    bool is_sum = false;  // The micro-batches add their terms to it.
   };
 
   // A link is taken, or an op runs.
@@ -107,6 +110,7 @@ struct Network {
   // Those of a schedule, if it has one.
   std::vector<Copy> copies;
   std::vector<Event> events;
+  int turn = 0;            // The backward pass's first event, or their number.
   std::vector<int> rests;  // By tensor: its home's copy, or else its maker's.
 };
 

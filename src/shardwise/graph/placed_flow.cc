@@ -1,6 +1,7 @@
 #include "shardwise/graph/placed_flow.h"
 
 #include "absl/algorithm/container.h"
+#include "absl/container/flat_hash_set.h"
 #include "shardwise/graph/dim_names.h"
 #include "shardwise/infer/infer.h"
 #include "shardwise/infer/reasons.h"
@@ -38,23 +39,90 @@ class Writer {
 
   Program Write() && {
     program_.steps.reserve(3 * flow_.nodes.size());
+    program_.pipeline = flow_.pipeline;
     for (int id : flow_.inputs) {
-      const Layout& home = *placed_.LayoutAt(placed_.network.homes[id]);
-      versions_[id] = {builder_.AddInput(flow_.tensors[id].name,
-                                         flow_.TypeOf(id).WithLayout(home))};
+      const FlowTensor& tensor = flow_.tensors[id];
+      if (!tensor.arrival)
+        versions_[id] = {
+            builder_.AddInput(tensor.name, AtHome(id), tensor.across)};
     }
     if (placed_.network.copies.empty()) {
-      for (size_t n = 0; n < flow_.nodes.size(); ++n)
+      for (size_t n = 0; n < flow_.nodes.size(); ++n) {
+        const size_t first = program_.steps.size();
+        for (const int id : flow_.nodes[n].inputs) Rest(id);
         flow_.nodes[n].call == kAbsent ? WriteCopy(n) : WriteOp(n);
+        MarkPass(first, flow_.nodes[n].is_backward);
+      }
     } else {
       WriteEvents();
     }
     for (int id : flow_.outputs) program_.outputs.push_back(versions_[id][0]);
+    for (const TensorIds& slots : versions_)
+      notes_.rests.push_back(slots.empty() ? kAbsent : slots[0]);
+    MarkSettled();
     WriteFacts();
     return std::move(program_);
   }
 
  private:
+  TensorSpec AtHome(int id) const {
+    return flow_.TypeOf(id).WithLayout(
+        *placed_.LayoutAt(placed_.network.homes[id]));
+  }
+
+  // What another stage sends arrives only when it is needed. Its source stands
+  // in for the sender's slot until the stages are joined.
+  int Rest(int id) {
+    if (id == kAbsent) return id;
+    const FlowTensor& tensor = flow_.tensors[id];
+    if (!tensor.arrival || !versions_[id].empty()) return versions_[id][0];
+    const TensorSpec& type = flow_.TypeOf(id);
+    const int source = builder_.AddSlot(
+        tensor.name,
+        {type.shape(), type.dtype(),
+         DistAttr(flow_.pipeline.stages[tensor.arrival->from], type.layout())},
+        tensor.across);
+    versions_[id] = {builder_.Transfer(
+        source, AtHome(id),
+        absl::StrCat("stage ", flow_.stage, " takes it from stage ",
+                     tensor.arrival->from))};
+    program_.steps.back().is_once = tensor.arrival->is_once;
+    if (tensor.is_settled) settled_.insert(versions_[id][0]);
+    return versions_[id][0];
+  }
+
+  void MarkPass(size_t first, bool is_backward) {
+    for (size_t i = first; i < program_.steps.size(); ++i)
+      program_.steps[i].is_backward = is_backward;
+  }
+
+  // What follows from sums over the micro-batches alone runs once.
+  void MarkSettled() {
+    const auto varies = [&](int slot) {
+      return slot != kAbsent && program_.slots[slot].across.varies();
+    };
+    const auto is_settled = [&](int slot) { return settled_.contains(slot); };
+    for (Step& step : program_.steps) {
+      if (step.kind != StepKind::kAccumulate &&
+          (absl::c_none_of(step.reads, is_settled) || varies(step.writes) ||
+           absl::c_any_of(step.reads, varies)))
+        continue;
+      step.is_once = true;
+      settled_.insert(step.writes);
+    }
+  }
+
+  // Adds up the terms in `slot`, if the tensor `id` is to be their sum.
+  int Settle(int slot, int id) {
+    if (!program_.slots[slot].across.is_partial ||
+        flow_.tensors[id].across.is_partial)
+      return slot;
+    if (const Layout layout = LayoutOf(slot); layout.reduce != Reduce::kSum)
+      slot = builder_.Reshard(slot, layout.Only(layout.split_axes()),
+                              "micro-batches add up only sums");
+    return builder_.Accumulate(slot);
+  }
+
   void WriteFacts() {
     std::vector<int> places(flow_.tensors.size(), kAbsent);
     const auto fact_of = [&](int id) -> GraphFact& {
@@ -68,6 +136,7 @@ class Writer {
                     .is_annotated = tensor.annotation.has_value()});
     };
     for (size_t i = 0; i < flow_.inputs.size(); ++i) {
+      if (flow_.tensors[flow_.inputs[i]].arrival) continue;
       GraphFact& fact = fact_of(flow_.inputs[i]);
       const bool is_own = i < flow_.given.size();
       fact.role = is_own ? flow_.given[i].role : Role::kInput;
@@ -78,12 +147,13 @@ class Writer {
         if (id == kAbsent || flow_.tensors[id].is_regathered) continue;
         if (flow_.tensors[id].annotation) fact_of(id);
         if (node.call != kAbsent) continue;
-        GraphFact& fact = fact_of(id);
         const std::string& source = flow_.tensors[node.inputs[0]].name;
-        if (source != fact.tensor) fact.copy_of = source;
+        if (source != flow_.tensors[id].name) fact_of(id).copy_of = source;
       }
     }
-    for (const int id : flow_.outputs) fact_of(id);
+    for (const int id : flow_.outputs) {
+      if (!flow_.tensors[id].is_only_sent) fact_of(id);
+    }
   }
 
   const Layout& LayoutOf(int slot) const {
@@ -159,9 +229,11 @@ class Writer {
       return absl::StrCat(tensor.name, " is annotated as ", placements);
     if (tensor.like == kAbsent) {
       return absl::StrCat(tensor.name,
-                          absl::c_linear_search(flow_.outputs, id)
+                          tensor.is_only_sent ? " leaves its stage as "
+                          : absl::c_linear_search(flow_.outputs, id)
                               ? " leaves the plan as "
-                              : " undoes a reshard node, to ",
+                          : tensor.is_settled ? " is summed up as "
+                                              : " undoes a reshard node, to ",
                           placements);
     }
     return absl::StrCat(tensor.name, " must lie as ",
@@ -174,11 +246,12 @@ class Writer {
     const int source = flow_.nodes[n].inputs[0];
     const size_t first = program_.steps.size();
     const bool anew = flow_.tensors[id].is_regathered;
-    const int slot =
-        builder_.Reshard(anew ? versions_[source][0] : Nearest(source, home),
-                         home, HomeReason(id, home));
+    const bool sums = flow_.tensors[source].across != flow_.tensors[id].across;
+    const int slot = builder_.Reshard(
+        Settle(anew ? versions_[source][0] : Nearest(source, home), id), home,
+        HomeReason(id, home));
     Blame(first, source, std::nullopt, id, /*asked=*/true);
-    if (!anew && first < program_.steps.size())
+    if (!anew && !sums && first < program_.steps.size())
       versions_[source].push_back(slot);
     versions_[id] = {slot};
   }
@@ -190,11 +263,11 @@ class Writer {
   }
 
   // With its inputs as they rest.
-  Site SiteOf(size_t n) const {
+  Site SiteOf(size_t n) {
     const FlowNode& node = flow_.nodes[n];
     Site site{flow_.calls[node.call].space, placed_.StrategyOf(n), node.name,
               node.inputs};
-    for (int& id : site.inputs) id = id == kAbsent ? id : versions_[id][0];
+    for (int& id : site.inputs) id = Rest(id);
     return site;
   }
 
@@ -224,27 +297,37 @@ class Writer {
   int WriteLink(const Network::Event& event, int slot,
                 const std::vector<size_t>& nodes) {
     const Network& network = placed_.network;
-    const auto& [end, id] = network.copies[event.writes[0]];
+    const auto& [end, id, is_sum] = network.copies[event.writes[0]];
     const int moved = network.copies[event.reads[0]].tensor;
     const size_t n = nodes[end.variable];
     const bool is_read = end.tensor != kAbsent;
     const Layout layout =
         is_read ? placed_.SpaceOf(n).Used(placed_.StrategyOf(n), end.tensor)
                 : *placed_.LayoutAt(end);
+    slot = Settle(slot, id);
     if (layout == LayoutOf(slot)) return slot;
+    // What it reads may have to arrive first.
+    const Site site = is_read ? SiteOf(n) : Site();
+    const bool is_once = network.links[event.link].is_once;
     const bool is_home = event.writes[0] == network.rests[id];
     const bool is_saved = placed_.solution.states[end.variable] == kSaved;
     const size_t first = program_.steps.size();
     slot = builder_.Reshard(
         slot, layout,
-        is_read   ? ReaderReason(n, SiteOf(n), end.tensor, program_.slots[slot])
-        : is_home ? HomeReason(id, layout)
-                  : absl::StrCat(flow_.tensors[id].name,
-                                 is_saved ? " is kept for the backward pass as "
-                                          : " goes to its readers as ",
-                                 PlacementsText(layout, flow_.mesh)));
+        is_read ? ReaderReason(n, site, end.tensor, program_.slots[slot])
+        : is_home
+            ? HomeReason(id, layout)
+            : absl::StrCat(flow_.tensors[id].name,
+                           is_sum ? " is added up over the micro-batches as "
+                           : is_once && !flow_.tensors[id].is_settled
+                               ? " is kept for all micro-batches as "
+                           : is_saved ? " is kept for the backward pass as "
+                                      : " goes to its readers as ",
+                           PlacementsText(layout, flow_.mesh)));
     Blame(first, moved, is_read ? std::optional(n) : std::nullopt,
           is_home ? id : kAbsent, /*asked=*/true);
+    for (size_t i = first; i < program_.steps.size(); ++i)
+      program_.steps[i].is_once = is_once;
     return slot;
   }
 
@@ -257,8 +340,6 @@ class Writer {
         nodes[network.node_variables[n]] = n;
     }
     std::vector<int> slots(network.copies.size(), kAbsent);
-    for (const int id : flow_.inputs)
-      slots[network.rests[id]] = versions_[id][0];
     for (int e = 0; e < std::ssize(network.events); ++e) {
       const Network::Event& event = network.events[e];
       const bool is_op = event.node != kAbsent;
@@ -266,6 +347,11 @@ class Writer {
                                  : network.links[event.link].to.variable;
       if (event.if_again && placed_.solution.states[variable] != kAgain)
         continue;
+      const size_t first = program_.steps.size();
+      for (const int copy : event.reads) {
+        if (copy != kAbsent && slots[copy] == kAbsent)
+          slots[copy] = Rest(network.copies[copy].tensor);
+      }
       TensorIds results = {kAbsent};
       if (is_op) {
         Site site = SiteOf(event.node);
@@ -285,6 +371,7 @@ class Writer {
         if (copy == network.rests[id] && !event.if_again)
           versions_[id] = {results[i]};
       }
+      MarkPass(first, e >= network.turn);
       notes_.events.resize(program_.steps.size(), e);
     }
   }
@@ -327,6 +414,7 @@ class Writer {
   // that its readers take.
   std::vector<TensorIds> versions_;
   std::vector<std::vector<Layout>> needs_;
+  absl::flat_hash_set<int> settled_;  // Slots.
 };
 
 }  // namespace
@@ -348,7 +436,11 @@ Layout PlacedFlow::Left(size_t node, size_t i) const {
 Operands GraphPlan::AtHome(const std::vector<int>& ids) const {
   Operands operands;
   for (int id : ids) {
-    operands.names.push_back(placed_.flow.tensors[id].name);
+    const FlowTensor& tensor = placed_.flow.tensors[id];
+    if (tensor.arrival) continue;
+    const bool is_nameless =
+        tensor.is_only_sent && &ids == &placed_.flow.outputs;
+    operands.names.push_back(is_nameless ? "" : tensor.name);
     operands.specs.emplace_back(placed_.flow.TypeOf(id).WithLayout(
         *placed_.LayoutAt(placed_.network.homes[id])));
   }

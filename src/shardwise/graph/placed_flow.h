@@ -55,6 +55,7 @@ class Causes {
   std::vector<std::vector<int>> of_node_;
 };
 
+// That of one stage has what it only sends on as outputs without names.
 class GraphPlan : public PlanSource {
  public:
   explicit GraphPlan(PlacedFlow placed) : placed_(std::move(placed)) {}
@@ -64,7 +65,9 @@ class GraphPlan : public PlanSource {
     // The first step that communicates a tensor anywhere but to its annotation.
     std::optional<Step> unasked;
     std::vector<int> events;  // With a schedule: that of each step.
+    std::vector<int> rests;   // By tensor: its slot, at home if it has one.
   };
+  const Flow& flow() const { return placed_.flow; }
   const Notes& notes() const {
     program();
     return notes_;

@@ -1,22 +1,14 @@
 #include "shardwise/graph/posed.h"
 
 #include "absl/algorithm/container.h"
-#include "shardwise/base/interrupt.h"
-#include "shardwise/base/parallel.h"
 #include "shardwise/base/status.h"
 
 namespace shardwise {
-namespace {
-
-constexpr int64_t kRowsAtOnce = 64;
-constexpr int64_t kWorkOfAPrice = 512;  // As ParallelFor counts it.
-
-}  // namespace
 
 absl::StatusOr<std::unique_ptr<Posed>> Posed::Create(
     const Flow& flow, const Network& network, Catalog& catalog,
-    std::vector<const Ids*> choices, Price price, double penalty,
-    size_t most_layouts) {
+    std::vector<const Ids*> choices, Tables& priced, Price price,
+    double penalty, size_t most_layouts) {
   std::unique_ptr<Posed> posed(new Posed(flow, network, catalog));
   for (size_t v = 0; v < choices.size(); ++v)
     posed->AddVariable(choices[v], network.variables[v].states);
@@ -30,6 +22,7 @@ absl::StatusOr<std::unique_ptr<Posed>> Posed::Create(
   }
   for (size_t type = 0; type < flow.types.size(); ++type) {
     const size_t count = posed->layouts_[type].size();
+    posed->num_prices_ += count * count;
     if (count <= most_layouts) continue;
     return TooLarge("a tensor of shape ", ShapeText(flow.types[type].shape()),
                     " has ", count, " layouts on mesh ", flow.mesh.ToString(),
@@ -41,7 +34,7 @@ absl::StatusOr<std::unique_ptr<Posed>> Posed::Create(
     const Network::Link& link = network.links[l];
     if (!tables.contains({link.type, 0})) {
       SW_ASSIGN_OR_RETURN((tables[{link.type, 0}]),
-                          posed->AddTable(link.type, price));
+                          posed->AddTable(link.type, priced, price));
     }
     const Problem::Table* plain = tables[{link.type, 0}];
     const Problem::Table*& table = tables[{link.type, network.RulesOf(link)}];
@@ -85,32 +78,11 @@ Problem::End Posed::EndOf(const Network::End& end, int type) {
   return found;
 }
 
-absl::StatusOr<const Problem::Table*> Posed::AddTable(int type, Price price) {
-  const TensorSpec& spec = flow_.types[type];
-  const Ids& ids = layouts_[type];
+absl::StatusOr<const Problem::Table*> Posed::AddTable(int type, Tables& tables,
+                                                      Price price) {
   std::vector<Layout> layouts;
-  for (const int id : ids) layouts.push_back(catalog_.layout(id));
-  const int64_t size = std::ssize(ids);
-  std::vector<double> prices(size * size);
-  for (int64_t first = 0; first < size; first += kRowsAtOnce) {
-    SW_RETURN_IF_ERROR(CheckInterrupt());
-    const auto fill = [&](int64_t begin, int64_t end) {
-      for (int64_t from = first + begin; from < first + end; ++from) {
-        for (int64_t to = 0; to < size; ++to) {
-          if (to != from)
-            prices[from * size + to] = price(spec, layouts[from], layouts[to]);
-        }
-      }
-    };
-    ParallelFor(std::min(kRowsAtOnce, size - first), size * kWorkOfAPrice,
-                fill);
-  }
-  std::vector<double> bytes;
-  bytes.reserve(layouts.size());
-  for (const Layout& layout : layouts)
-    bytes.push_back(
-        static_cast<double>(spec.WithLayout(layout).LargestShardBytes()));
-  return &tables_.emplace_back(std::move(prices), std::move(bytes));
+  for (const int id : layouts_[type]) layouts.push_back(catalog_.layout(id));
+  return tables.Get(flow_.types[type], std::move(layouts), price);
 }
 
 const Problem::Table* Posed::WithBreaches(const Problem::Table& table,

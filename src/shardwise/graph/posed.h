@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "shardwise/graph/catalog.h"
-#include "shardwise/solve/problem.h"
+#include "shardwise/graph/tables.h"
 
 namespace shardwise {
 
@@ -16,25 +16,26 @@ namespace shardwise {
 class Posed {
  public:
   using Ids = std::vector<int>;  // In the catalog.
-  // Several threads call it at once.
-  using Price = absl::FunctionRef<double(const TensorSpec& type,
-                                         const Layout& from, const Layout& to)>;
+  using Price = Tables::Price;
 
   // `choices` goes by variable. Like variables share one list, which outlives
-  // this. A link's table has `penalty` more for each of Network::Breaches.
-  // It refuses a shape and dtype with more than `most_layouts`.
+  // this, as does `priced`. A link's table has `penalty` more for each of
+  // Network::Breaches. It refuses a shape and dtype with more than
+  // `most_layouts`.
   static absl::StatusOr<std::unique_ptr<Posed>> Create(
       const Flow& flow, const Network& network, Catalog& catalog,
-      std::vector<const Ids*> choices, Price price, double penalty,
-      size_t most_layouts);
+      std::vector<const Ids*> choices, Tables& priced, Price price,
+      double penalty, size_t most_layouts);
 
   Problem& problem() { return problem_; }
+  size_t num_prices() const { return num_prices_; }
   const Ids& choices(int variable) const { return *choices_[variable]; }
   // Of a network's variable, for a tensor of `type`.
   Problem::End EndOf(const Network::End& end, int type);
 
   // Over the layouts that the links of `type` have.
-  absl::StatusOr<const Problem::Table*> AddTable(int type, Price price);
+  absl::StatusOr<const Problem::Table*> AddTable(int type, Tables& tables,
+                                                 Price price);
   // For each choice of `variable`. They are worked out once for each `key`
   // among the variables that share its list.
   using Key = std::array<int, 2>;
@@ -60,6 +61,7 @@ class Posed {
   const Network& network_;
   Catalog& catalog_;
   Problem problem_;
+  size_t num_prices_ = 0;  // In a table for each type.
   std::vector<const Ids*> choices_;
   std::map<std::pair<int, int>, Ids> fixed_;  // By fixed layout and type.
   std::map<const Ids*, Problem::Domain> domains_;

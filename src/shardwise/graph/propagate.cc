@@ -1,8 +1,8 @@
 // From a graph to its plan.
 #include "shardwise/base/status.h"
 #include "shardwise/graph/graph.h"
-#include "shardwise/graph/placed_flow.h"
 #include "shardwise/graph/solver.h"
+#include "shardwise/graph/stages.h"
 #include "shardwise/infer/plan_source.h"
 #include "shardwise/infer/reasons.h"
 #include "shardwise/layout/placements.h"
@@ -35,6 +35,53 @@ absl::StatusOr<PlacedFlow> Place(Flow flow, const PropagateOptions& options) {
   return placed;
 }
 
+absl::StatusOr<std::shared_ptr<const GraphPlan>> PlanOnOneMesh(
+    Flow flow, const PropagateOptions& options) {
+  const Mesh mesh = flow.mesh;
+  SW_ASSIGN_OR_RETURN(PlacedFlow placed, Place(std::move(flow), options));
+  auto source = std::make_shared<const GraphPlan>(std::move(placed));
+  if (!options.strict) return source;
+  const std::optional<Step>& step = source->notes().unasked;
+  if (!step) return source;
+  return Invalid(
+      "strict mode: tensor ", Quoted(step->tensor), " needs ", Name(step->kind),
+      " over ", AxesText(mesh, step->axes), " from ",
+      PlacementsText(step->source.layout(), mesh), " to ",
+      PlacementsText(step->target.layout(), mesh), ", which nothing asks for (",
+      Printable(step->reason),
+      "); put a reshard node before its reader, or if the tensor has no "
+      "layout yet, annotate it: a gradient goes by '<tensor>.grad'");
+}
+
+// Between meshes of one shape a tensor arrives as it leaves, so that the
+// annotations of one stage reach into the next.
+absl::StatusOr<Plan> PlanPipeline(Flow whole, const PropagateOptions& options) {
+  SW_RETURN_IF_ERROR(WidenSums(whole, [](size_t) { return true; }).status());
+  SW_RETURN_IF_ERROR(CutIntoMicrobatches(whole, options.microbatches));
+  if (whole.pipeline.stages.empty()) whole.pipeline.stages = {whole.mesh};
+  std::vector<std::shared_ptr<const GraphPlan>> stages;
+  std::vector<std::optional<TensorSpec>> sent(whole.tensors.size());
+  for (const Mesh& mesh : whole.pipeline.stages) {
+    const int stage = static_cast<int>(stages.size());
+    for (const FlowNode& node : whole.nodes) {
+      if (!whole.Crosses(node)) continue;
+      const std::optional<TensorSpec>& spec = sent[node.inputs[0]];
+      if (spec && spec->mesh().shape() == mesh.shape() &&
+          spec->layout().partial.empty() &&
+          whole.tensors[node.outputs[0]].stage == stage)
+        whole.tensors[node.outputs[0]].annotation = spec->layout();
+    }
+    SW_ASSIGN_OR_RETURN(stages.emplace_back(),
+                        PlanOnOneMesh(FlowOfStage(whole, stage, mesh),
+                                      OptionsOfStage(whole, stage, options)));
+    const GraphPlan& plan = *stages.back();
+    for (size_t i = 0; i < plan.flow().outputs.size(); ++i)
+      sent[plan.flow().tensors[plan.flow().outputs[i]].origin] =
+          plan.outputs()[i];
+  }
+  return CheckFigures(Join(whole, stages, {.cost = options.cost}));
+}
+
 }  // namespace
 
 absl::StatusOr<Plan> Propagate(const Graph& graph) {
@@ -48,23 +95,14 @@ absl::StatusOr<Plan> Propagate(const Graph& graph,
 }
 
 absl::StatusOr<Plan> Propagate(Flow flow, const PropagateOptions& options) {
+  StageByAnnotations(flow);
   SW_RETURN_IF_ERROR(Complete(flow, options));
+  if (!flow.pipeline.stages.empty() || options.microbatches != 1)
+    return PlanPipeline(std::move(flow), options);
   const Mesh mesh = flow.mesh;
   const double bytes = flow.BytesOfAll();
-  SW_ASSIGN_OR_RETURN(PlacedFlow placed, Place(std::move(flow), options));
-  const auto source = std::make_shared<const GraphPlan>(std::move(placed));
-  if (options.strict) {
-    if (const std::optional<Step>& step = source->notes().unasked) {
-      return Invalid(
-          "strict mode: tensor ", Quoted(step->tensor), " needs ",
-          Name(step->kind), " over ", AxesText(mesh, step->axes), " from ",
-          PlacementsText(step->source.layout(), mesh), " to ",
-          PlacementsText(step->target.layout(), mesh),
-          ", which nothing asks for (", Printable(step->reason),
-          "); put a reshard node before its reader, or if the tensor has no "
-          "layout yet, annotate it: a gradient goes by '<tensor>.grad'");
-    }
-  }
+  SW_ASSIGN_OR_RETURN(const auto source,
+                      PlanOnOneMesh(std::move(flow), options));
   return CheckFigures(Plan(source), mesh, bytes);
 }
 

@@ -22,7 +22,7 @@ class Scheduler {
     for (size_t n = 0; n < flow.nodes.size(); ++n) {
       const FlowNode& node = flow.nodes[n];
       if (StatesOf(n) == Only(kAgain))
-        forced_[segments_.of_node[n]].push_back(static_cast<int>(n));
+        forced_[node.segment].push_back(static_cast<int>(n));
       for (size_t i = 0; i < node.inputs.size(); ++i) {
         if (!flow.Reads(node, i)) continue;
         Way& way = ways_[node.inputs[i]];
@@ -37,6 +37,8 @@ class Scheduler {
     for (int n = 0; n < std::ssize(flow_.nodes); ++n) {
       if (flow_.nodes[n].is_backward) Remake(flow_.nodes[n]);
       Run(n, flow_.nodes[n].is_backward ? kLate : kEarly);
+      if (!flow_.nodes[n].is_backward)
+        network_.turn = static_cast<int>(network_.events.size());
     }
     for (const int id : flow_.inputs) Enter(id);
     return std::move(network_);
@@ -49,6 +51,7 @@ class Scheduler {
   // The copies of a tensor.
   struct Way {
     std::array<int, 3> readers{};  // By pass.
+    int start = kAbsent;           // What each micro-batch finds.
     int kept = kAbsent;
     std::array<int, 3> hubs = {kAbsent, kAbsent, kAbsent};
     std::array<bool, 3> is_ready{};
@@ -105,7 +108,7 @@ class Scheduler {
     const auto [place, added] =
         links_.try_emplace({from, to}, network_.links.size());
     if (added) {
-      const auto& [end, id] = network_.copies[to];
+      const auto& [end, id, is_sum] = network_.copies[to];
       const int moved = network_.copies[from].tensor;
       const bool is_home = to == network_.rests[id] && end.tensor == kAbsent;
       const FlowTensor& tensor = flow_.tensors[id];
@@ -115,7 +118,8 @@ class Scheduler {
            .type = tensor.type,
            .asked = is_home && (tensor.annotation || moved != id),
            .keeps_terms = tensor.keeps_terms,
-           .is_weight = network_.is_weight[id]});
+           .is_weight = network_.is_weight[id],
+           .is_once = tensor.is_settled});
     }
     Network::Link& link = network_.links[place->second];
     if (if_again) {
@@ -132,9 +136,16 @@ class Scheduler {
   void AddCopiesAfter(int id, bool is_forward, bool is_input) {
     Way& way = ways_[id];
     const auto [early, repeated, late] = way.readers;
-    way.kept = network_.rests[id];
-    if (is_forward && repeated + late > 0 &&
-        !(is_input && regather_ && network_.is_weight[id])) {
+    way.start = network_.rests[id];
+    const bool is_weight = is_input && network_.is_weight[id];
+    if (is_weight && !regather_ && flow_.pipeline.microbatches > 1 &&
+        early + late > 0) {
+      way.start = AddFreeCopy(id, Only(kOnce));
+      Move(network_.rests[id], way.start, /*if_again=*/false);
+      network_.links.back().is_once = true;
+    }
+    way.kept = way.start;
+    if (is_forward && repeated + late > 0 && !(is_weight && regather_)) {
       const int remaker = segments_.remakers[id];
       States states = late == 0 ? Only(kOnce) : 0;
       if (remaker != kAbsent) states |= Only(kAgain);
@@ -154,12 +165,16 @@ class Scheduler {
   void Enter(int id) {
     if (network_.rests[id] != kAbsent) return;
     network_.rests[id] = AddHome(id);
-    AddCopiesAfter(id, flow_.tensors[id].like == kAbsent, /*is_input=*/true);
+    const FlowTensor& tensor = flow_.tensors[id];
+    AddCopiesAfter(
+        id,
+        tensor.arrival ? !tensor.arrival->is_backward : tensor.like == kAbsent,
+        /*is_input=*/true);
   }
 
   void Keep(int id) {
     if (std::exchange(ways_[id].awaits_keeping, false))
-      Move(network_.rests[id], ways_[id].kept, /*if_again=*/false);
+      Move(ways_[id].start, ways_[id].kept, /*if_again=*/false);
   }
 
   // The copy from which the readers of `pass` start.
@@ -195,8 +210,16 @@ class Scheduler {
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       if (flow_.Reads(node, i)) Enter(node.inputs[i]);
     }
-    if (node.call == kAbsent)
-      return Deliver(node.outputs[0], Source(node.inputs[0], pass), pass);
+    if (node.call == kAbsent) {
+      const int id = node.inputs[0];
+      int from = Source(id, pass);
+      if (flow_.tensors[id].across != flow_.tensors[node.outputs[0]].across) {
+        const int sum = AddFreeCopy(id, Only(kOnce));
+        network_.copies[sum].is_sum = true;
+        Move(std::exchange(from, sum), sum, /*if_again=*/false);
+      }
+      return Deliver(node.outputs[0], from, pass);
+    }
     Network::Event& run = first_runs_[n];
     if (pass != kRepeated) {
       int& variable = network_.node_variables[n];
@@ -248,7 +271,7 @@ class Scheduler {
         if (remaker == kAbsent) continue;
         call_up(remaker);
         for (const int n :
-             std::exchange(forced_[segments_.of_node[remaker]], {}))
+             std::exchange(forced_[flow_.nodes[remaker].segment], {}))
           call_up(n);
       }
     }
@@ -272,11 +295,11 @@ class Scheduler {
 
 absl::StatusOr<Network> Schedule(const Flow& flow,
                                  const PropagateOptions& options,
-                                 const Recomputation& recomputation) {
+                                 bool forces_recomputation) {
   Network bare(flow, /*linked=*/false);
   SW_RETURN_IF_ERROR(bare.Constrain(flow, options));
-  SW_ASSIGN_OR_RETURN(Segments segments, Segments::Create(flow, recomputation));
-  return Scheduler(flow, std::move(bare), std::move(segments), options.regather)
+  return Scheduler(flow, std::move(bare), Segments(flow, forces_recomputation),
+                   options.regather)
       .Build();
 }
 

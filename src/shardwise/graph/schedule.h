@@ -8,6 +8,9 @@
 // Only the kept copy lasts from one pass to the other. So a weight that is kept
 // as it lies at home is gathered twice, and one that is kept whole, once. The
 // kept copy may also be dropped, and made again.
+//
+// With micro-batches, a weight has one more copy after its home, which is made
+// once and serves them all, and its gradient one in which their terms add up.
 #ifndef SHARDWISE_GRAPH_SCHEDULE_H_
 #define SHARDWISE_GRAPH_SCHEDULE_H_
 
@@ -18,7 +21,7 @@ namespace shardwise {
 // With `regather`, weights are kept as they lie.
 absl::StatusOr<Network> Schedule(const Flow& flow,
                                  const PropagateOptions& options,
-                                 const Recomputation& recomputation);
+                                 bool forces_recomputation);
 
 }  // namespace shardwise
 

@@ -12,12 +12,17 @@
 
 namespace shardwise {
 
-struct Segments {
-  static absl::StatusOr<Segments> Create(const Flow& flow,
-                                         const Recomputation& recomputation);
+// For each node of a forward flow, its segment. They count up from 0. With
+// `finely`, one ends after each product.
+std::vector<int> Layers(const Flow& flow, bool finely = false);
+// Sets FlowNode::segment in a forward flow, where it may run again.
+absl::Status MarkSegments(Flow& flow, const Recomputation& recomputation);
 
-  // By forward node. Its states are kOnce, kAgain or both.
-  std::vector<int> of_node;
+struct Segments {
+  // If it `is_forced`, a segment runs again whole.
+  Segments(const Flow& flow, bool is_forced);
+
+  // By forward node: kOnce, kAgain or both.
   std::vector<States> states;
   // By tensor: the node that can make it again, or kAbsent.
   std::vector<int> remakers;

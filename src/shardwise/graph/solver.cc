@@ -148,7 +148,8 @@ class Solver {
     const Flow::Call& call = flow_.calls[catalog_.CallOf(id)];
     const StrategySpace& space = *call.space;
     const Strategy& strategy = catalog_.strategy(id);
-    for (const double price : call.InnerPrices(strategy, cost_))
+    for (const double price :
+         call.InnerPrices(strategy, cost_, flow_.pipeline.microbatches))
       running.cost += CostOf(price);
     const Strategy unsplit{
         .orders = decltype(strategy.orders)(strategy.orders.size())};
@@ -171,7 +172,13 @@ class Solver {
   }
 
   double OwnCost(const Network::Variable& variable, int value) {
-    return variable.call == kAbsent ? 0 : RunningOf(value).cost;
+    if (variable.call != kAbsent) return RunningOf(value).cost;
+    if (!variable.arrives) return 0;
+    const auto bytes =
+        static_cast<double>(flow_.types[variable.type]
+                                .WithLayout(catalog_.layout(value))
+                                .LargestShardBytes());
+    return CostOf(cost_ != nullptr ? cost_->Seconds(bytes) : bytes);
   }
 
   // Keeps the strategies in which `axis` splits the op as the annotations do,
@@ -196,6 +203,11 @@ class Solver {
     });
   }
 
+  // For each micro-batch.
+  double ShareOf(const Network::Link& link) const {
+    return link.is_once ? 1.0 / flow_.pipeline.microbatches : 1;
+  }
+
   double LinkCost(const Network::Link& link, int from, int to) {
     if (from == to) return 0;
     if (link_costs_.size() >= kMaxKnownCosts) link_costs_.clear();
@@ -203,7 +215,7 @@ class Solver {
     const Layout& target = catalog_.layout(to);
     const auto [entry, added] = link_costs_.try_emplace({link.type, from, to});
     if (added) entry->second = CostOf(flow_.types[link.type], source, target);
-    return entry->second +
+    return std::ceil(entry->second * ShareOf(link)) +
            breach_ * network_.Breaches(flow_, link, source, target);
   }
 
@@ -295,12 +307,12 @@ class Solver {
     for (const Network::Link& link : network_.links) {
       const EndKey from = key(link.from);
       const EndKey to = key(link.to);
-      const int flags = (link.is_weight ? 16 : 0) + (link.keeps_terms ? 8 : 0) +
-                        (link.asked ? 4 : 0) +
+      const int flags = (link.is_once ? 32 : 0) + (link.is_weight ? 16 : 0) +
+                        (link.keeps_terms ? 8 : 0) + (link.asked ? 4 : 0) +
                         (link.from.variable < link.to.variable ? 2 : 0) +
                         (link.from.variable == link.to.variable ? 1 : 0);
       const CostTable*& table =
-          known_tables[{from, to, link.type * 32 + flags}];
+          known_tables[{from, to, link.type * 64 + flags}];
       if (table == nullptr) {
         table =
             &table_store.emplace_back(LinkTable(link, from.first, to.first));
@@ -342,8 +354,9 @@ class Solver {
                });
       });
     }
+    Tables tables;
     const auto made = Posed::Create(
-        flow_, network_, catalog_, std::move(choices),
+        flow_, network_, catalog_, std::move(choices), tables,
         [&](const TensorSpec& type, const Layout& from, const Layout& to) {
           return CostOf(type, from, to);
         },
@@ -357,7 +370,9 @@ class Solver {
              return OwnCost(network_.variables[v], id);
            })}};
     }
-    for (Problem::Link& link : posed.problem().links) link.tolls = {{0}};
+    for (size_t l = 0; l < network_.links.size(); ++l)
+      posed.problem().links[l].tolls = {
+          {.term = 0, .scale = ShareOf(network_.links[l])}};
     Minimiser minimiser(posed.problem(), {}, kEffortOfAPair);
     SW_RETURN_IF_ERROR(minimiser.Offer(posed.ValuesOf(values_)));
     SW_RETURN_IF_ERROR(minimiser.Explore());

@@ -78,6 +78,7 @@ void WriteEstimate(const Estimate& estimate, proto::Estimate* message) {
   WriteKinds(Footprint::kNames, estimate.memory.bytes,
              message->mutable_memory());
   message->set_fits(estimate.fits);
+  message->set_hidden_seconds(estimate.time.hidden);
 }
 
 absl::StatusOr<Estimate> ReadEstimate(const proto::Estimate& message) {
@@ -88,6 +89,9 @@ absl::StatusOr<Estimate> ReadEstimate(const proto::Estimate& message) {
   SW_RETURN_IF_ERROR(WithContext(
       ReadKinds(message.memory(), Footprint::kNames, estimate.memory.bytes),
       "memory"));
+  const double hidden = estimate.time.hidden = message.hidden_seconds();
+  if (!(hidden >= 0 && hidden <= estimate.time.seconds[Timing::kWeightTraffic]))
+    return Invalid("hidden_seconds is no part of the weights' traffic");
   return estimate;
 }
 

@@ -454,6 +454,13 @@ bool IsWhole(const proto::Dump& dump) {
 absl::StatusOr<Dump> MakeDump(const std::vector<DumpCall>& calls,
                               const DumpOptions& options) {
   if (calls.empty()) return Invalid("dump: give at least one request");
+  for (const DumpCall& call : calls) {
+    if (!call.graph || call.graph->source().program().pipeline == Pipeline())
+      continue;
+    return Invalid(
+        "dump: it is of whole calls on one mesh, but the plan has stages or "
+        "micro-batches; dump a plan of the graph without them");
+  }
   SW_ASSIGN_OR_RETURN(const Mesh mesh, CheckRequest(calls[0].request));
   std::optional<CostModel> cost = options.cost;
   for (size_t i = 0; i < calls.size(); ++i) {

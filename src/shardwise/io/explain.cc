@@ -11,6 +11,7 @@
 #include "shardwise/infer/plan_source.h"
 #include "shardwise/infer/reasons.h"
 #include "shardwise/io/overview.h"
+#include "shardwise/io/stage_rows.h"
 #include "shardwise/io/summary.h"
 #include "shardwise/layout/placements.h"
 
@@ -58,7 +59,7 @@ std::string Explain(const Plan& plan, bool full) {
   const bool is_graph = plan.op() == kGraphOp;
   if (PlanningOf(plan) != nullptr && !full) return Summarise(plan);
   if (is_graph && !full) return Totals(plan) + Overview(plan);
-  std::string text = is_graph ? Totals(plan) : Heading(plan);
+  std::string text = is_graph ? Totals(plan) + StageLines(plan) : Heading(plan);
   if (plan.source().call() != nullptr) {
     absl::StrAppend(&text, "strategy ", plan.strategy(), ": ",
                     DescribeStrategy(program.sites[0]), "\n");
@@ -66,8 +67,15 @@ std::string Explain(const Plan& plan, bool full) {
   absl::StrAppend(&text, "inputs:\n", OperandLines(plan.given(), plan.inputs()),
                   "outputs:\n", OperandLines(plan.outputs(), plan.outputs()),
                   program.steps.empty() ? "steps: none\n" : "steps:\n");
+  const std::vector<Mesh>& stages = program.pipeline.stages;
   for (size_t i = 0; i < program.steps.size(); ++i) {
     const Step& step = program.steps[i];
+    if (!stages.empty() &&
+        (i == 0 || step.target.mesh() != program.steps[i - 1].target.mesh()))
+      absl::StrAppend(
+          &text, " on stage ",
+          std::ranges::find(stages, step.target.mesh()) - stages.begin(),
+          ":\n");
     absl::StrAppend(&text, "  ", i + 1, ". ", StepText(step), "\n");
     if (!step.reason.empty()) {
       absl::StrAppend(&text, "     why: ", Printable(step.reason), "\n");

@@ -1,6 +1,7 @@
 #include "shardwise/io/graph_document.h"
 
 #include "shardwise/infer/infer.h"
+#include "shardwise/infer/program.h"
 #include "shardwise/io/messages.h"
 
 namespace shardwise {
@@ -16,6 +17,7 @@ std::optional<proto::Tensor> LayoutPart(const Message& message) {
   if (message.has_reduce()) tensor.set_reduce(message.reduce());
   if (message.has_placements())
     *tensor.mutable_placements() = message.placements();
+  if (message.has_mesh()) *tensor.mutable_mesh() = message.mesh();
   if (tensor.ByteSizeLong() == 0) return std::nullopt;
   return tensor;
 }
@@ -88,6 +90,8 @@ absl::StatusOr<Graph> ReadGraph(const proto::Document& document) {
     options.stationary.emplace_back(entry.key(), entry.value());
   for (const auto& entry : message.strategies())
     options.strategies.emplace_back(entry.key(), entry.value());
+  if (message.has_microbatches()) options.microbatches = message.microbatches();
+  SW_RETURN_IF_ERROR(CheckPipeline({.microbatches = options.microbatches}));
   Graph graph(mesh, options);
   for (const auto& input : message.inputs())
     SW_RETURN_IF_ERROR(AddInput(graph, input));
@@ -152,15 +156,18 @@ Document ToDocument(const Graph& graph) {
     proto::Graph::Annotation& written = *message.add_annotations();
     written.set_tensor(annotation.tensor);
     WriteLayout(annotation.layout, &written);
+    if (annotation.layout.mesh() != graph.mesh())
+      Write(annotation.layout.mesh(), written.mutable_mesh()->mutable_mesh());
   }
   Fill(graph.outputs(), message.mutable_outputs()->mutable_one_or_list());
-  const auto& [backward, strict, regather, cost, stationary, strategies] =
-      graph.options();
+  const auto& [backward, strict, regather, cost, stationary, strategies,
+               microbatches] = graph.options();
   WriteEntries(stationary, message.mutable_stationary());
   WriteEntries(strategies, message.mutable_strategies());
   message.set_backward(backward);
   message.set_strict(strict);
   message.set_regather(regather);
+  if (microbatches != 1) message.set_microbatches(microbatches);
   if (cost) Write(*cost, message.mutable_cost());
   return Document(std::move(document));
 }

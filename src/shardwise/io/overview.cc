@@ -6,12 +6,15 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "shardwise/base/arithmetic.h"
 #include "shardwise/infer/infer.h"
 #include "shardwise/infer/phrases.h"
 #include "shardwise/infer/plan_source.h"
 #include "shardwise/infer/reasons.h"
+#include "shardwise/io/stage_rows.h"
 #include "shardwise/layout/placements.h"
 #include "shardwise/planner/autoshard.h"
+#include "shardwise/planner/footprints.h"
 
 namespace shardwise {
 namespace {
@@ -25,7 +28,7 @@ std::vector<const Layout*> FirstUses(const Program& program) {
   for (auto step = program.steps.rbegin(); step != program.steps.rend();
        ++step) {
     for (const int slot : step->reads) {
-      if (slot == kAbsent) continue;
+      if (slot == kAbsent || step->kind == StepKind::kTransfer) continue;
       uses[slot] = step->kind == StepKind::kKernel
                        ? &program.slots[slot].spec.layout()
                        : uses[step->writes];
@@ -69,7 +72,7 @@ Folded FoldedLayouts(const Plan& plan, size_t most) {
     if (!fact.is_annotated &&
         (absl::EndsWith(fact.tensor, ".grad") || !fact.copy_of.empty()))
       continue;
-    const TensorSpec& spec = program.slots[fact.slot].spec;
+    const TensorSpec spec = program.BatchSpec(fact.slot);
     std::string note;
     if (const Layout* use = uses[fact.slot];
         is_planned && use != nullptr && *use != spec.layout())
@@ -91,13 +94,17 @@ Folded FoldedCollectives(const Plan& plan, size_t most) {
   Folder folder;
   for (const Step& step : program.steps) {
     if (step.comm_bytes == 0) continue;
+    const Mesh& mesh = step.target.mesh();
+    const bool is_transfer = step.kind == StepKind::kTransfer;
     folder.Add(
-        absl::StrCat(Name(step.kind), " over ",
-                     AxesText(program.mesh, step.axes), ", ",
-                     PlacementsText(step.source.layout(), program.mesh), " -> ",
-                     PlacementsText(step.target.layout(), program.mesh)),
+        absl::StrCat(Name(step.kind),
+                     is_transfer ? "" : " over " + AxesText(mesh, step.axes),
+                     ", ",
+                     PlacementsText(step.source.layout(), step.source.mesh()),
+                     " -> ", PlacementsText(step.target.layout(), mesh),
+                     step.is_once ? ", once" : ""),
         absl::StrCat(Printable(step.tensor), "\n", Printable(step.reason)),
-        step.comm_bytes);
+        SaturatingMultiply(step.comm_bytes, program.Repeats(step)));
   }
   return folder.Largest(most);
 }
@@ -121,7 +128,8 @@ std::string MemoryText(const Plan& plan, std::string (*format)(int64_t)) {
       planning != nullptr ? planning->optimizer : Optimizer::kAdamW;
   const Footprint peak =
       plan.op() == kGraphOp
-          ? std::ranges::max(Footprints(plan, optimizer), {}, &Footprint::total)
+          ? std::ranges::max(Footprints(plan, optimizer).peaks, {},
+                             &Footprint::total)
           : Footprint();
   return peak.bytes[Footprint::kGradients] == 0
              ? format(plan.memory_bytes()) + " of memory"
@@ -130,36 +138,43 @@ std::string MemoryText(const Plan& plan, std::string (*format)(int64_t)) {
 }
 
 std::string Totals(const Plan& plan) {
+  const Program& program = plan.source().program();
   struct Traffic {
-    AxisSet axes;
     int64_t bytes = 0;
     int64_t count = 0;
   };
-  std::map<std::vector<int>, Traffic> by_axes;
+  std::map<std::pair<std::vector<int>, std::string>, Traffic> by_axes;
   for (const Step& step : plan.steps()) {
     if (step.comm_bytes == 0) continue;
-    Traffic& traffic = by_axes[step.axes.ToVector()];
-    traffic = {step.axes, traffic.bytes + step.comm_bytes, traffic.count + 1};
+    Traffic& traffic =
+        by_axes[{step.axes.ToVector(),
+                 step.kind == StepKind::kTransfer
+                     ? "between stages"
+                     : "over " + AxesText(step.target.mesh(), step.axes)}];
+    traffic.bytes += step.comm_bytes * program.Repeats(step);
+    traffic.count += program.Repeats(step);
   }
-  std::string text =
-      absl::StrCat("graph on mesh ", plan.mesh().ToString(), ": ",
-                   Counted(std::ssize(plan.source().program().sites), "op"));
+  std::string text = absl::StrCat("graph on ", ArrangementText(plan), ": ",
+                                  Counted(std::ssize(program.sites), "op"));
   if (const int64_t parameters = plan.parameters(); parameters > 0)
     absl::StrAppend(&text, ", ", Counted(parameters, "parameter"));
-  absl::StrAppend(&text, "\na device: ", RoundBytes(plan.comm_bytes()),
-                  " received");
+  absl::StrAppend(
+      &text, "\na device: ", RoundBytes(plan.comm_bytes()), " received",
+      program.pipeline.stages.empty() ? ""
+                                      : " (a device of each stage, added up)");
   if (plan.cost())
     absl::StrAppendFormat(&text, " in %.3g s", plan.comm_seconds());
   absl::StrAppendFormat(&text, ", %.4g FLOPs, %s\n", plan.flops(),
                         MemoryText(plan, RoundBytes));
   for (const auto& [key, traffic] : by_axes) {
-    absl::StrAppend(&text, "  over ", AxesText(plan.mesh(), traffic.axes), ": ",
-                    RoundBytes(traffic.bytes), " in ",
-                    Counted(traffic.count, "collective"), "\n");
+    absl::StrAppend(&text, "  ", key.second, ": ", RoundBytes(traffic.bytes),
+                    " in ", Counted(traffic.count, "collective"), "\n");
   }
   AxisSet idle = plan.mesh().wide_axes();
-  for (const Slot& slot : plan.source().program().slots)
-    idle = idle - slot.spec.layout().used_axes();
+  for (const Slot& slot : program.slots) {
+    if (slot.spec.mesh() == plan.mesh())
+      idle = idle - slot.spec.layout().used_axes();
+  }
   if (!idle.empty()) {
     absl::StrAppend(&text, "  nothing is split over ",
                     AxesText(plan.mesh(), idle),
@@ -169,7 +184,8 @@ std::string Totals(const Plan& plan) {
 }
 
 std::string Overview(const Plan& plan) {
-  std::string text = LayoutLines(plan, kMostLayouts) + CollectiveLines(plan);
+  std::string text = StageLines(plan) + LayoutLines(plan, kMostLayouts) +
+                     CollectiveLines(plan);
   text.pop_back();
   return text;
 }

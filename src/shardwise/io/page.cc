@@ -9,8 +9,9 @@
 #include "shardwise/base/status.h"
 #include "shardwise/infer/phrases.h"
 #include "shardwise/io/overview.h"
+#include "shardwise/io/stage_rows.h"
 #include "shardwise/io/summary.h"
-#include "shardwise/planner/traffic.h"
+#include "shardwise/planner/footprints.h"
 
 namespace shardwise {
 namespace {
@@ -20,8 +21,8 @@ constexpr int kChartWidth = 900;
 constexpr int kChartHeight = 220;
 
 // They stay apart for the colour-blind.
-constexpr std::array<absl::string_view, 5> kColours = {
-    "#0072b2", "#56b4e9", "#009e73", "#e69f00", "#cc79a7"};
+constexpr std::array<absl::string_view, 6> kColours = {
+    "#0072b2", "#56b4e9", "#009e73", "#e69f00", "#cc79a7", "#999999"};
 
 constexpr absl::string_view kPageStyle = R"(<style>
 .shardwise{font:14px/1.45 system-ui,sans-serif;color:#1b1f24;background:#fff;max-width:1000px;margin:auto;padding:12px 20px}
@@ -62,10 +63,9 @@ std::string Key(size_t kind, absl::string_view name, absl::string_view amount) {
 }
 
 // The parts of a step that add up to it.
-std::array<double, 5> Exposed(const Estimate& estimate) {
-  std::array<double, 5> parts = estimate.time.seconds;
-  parts[Timing::kWeightTraffic] =
-      estimate.comm_seconds() - parts[Timing::kActivationTraffic];
+auto Exposed(const Estimate& estimate) {
+  auto parts = estimate.time.seconds;
+  parts[Timing::kWeightTraffic] -= estimate.time.hidden;
   return parts;
 }
 
@@ -99,13 +99,26 @@ std::string Headline(const Plan& plan, const Planning& planning) {
                       AsText(Printable(planning.cluster.note)), "</small>\n");
 }
 
-// Each column shows the fullest moment in its share of the time.
+// Each column shows the fullest moment in its share of the time. It follows one
+// micro-batch through the fullest stage.
 std::string MemoryChart(const Plan& plan, const Planning& planning,
-                        const std::vector<StepTime>& times) {
-  const std::vector<Footprint> footprints =
-      Footprints(plan, planning.optimizer);
+                        const std::vector<StepTime>& all_times) {
+  const Footprints all(plan, planning.optimizer);
+  const size_t stage =
+      std::ranges::max_element(all.peaks, {}, &Footprint::total) -
+      all.peaks.begin();
+  const Mesh mesh = plan.stages()[stage];
+  std::vector<Footprint> footprints;
+  std::vector<StepTime> times;
+  size_t turn = 0;
+  for (size_t s = 0; s < all_times.size(); ++s) {
+    if (plan.steps()[s].target.mesh() != mesh) continue;
+    footprints.push_back(all.by_step[s]);
+    times.push_back(all_times[s]);
+    if (!plan.steps()[s].is_backward) turn = times.size();
+  }
   std::vector<double> starts = {0};
-  for (const auto [kind, seconds] : times)
+  for (const auto [kind, seconds, is_once] : times)
     starts.push_back(starts.back() +
                      (kind == Timing::kWeightTraffic ? 0 : seconds));
   const auto x = [&](size_t step) {
@@ -114,8 +127,8 @@ std::string MemoryChart(const Plan& plan, const Planning& planning,
         static_cast<int>(starts[step] / starts.back() * kChartWidth),
         kChartWidth - 1);
   };
-  std::vector<Footprint> columns(kChartWidth,
-                                 times.empty() ? footprints[0] : Footprint());
+  std::vector<Footprint> columns(
+      kChartWidth, times.empty() ? all.peaks[stage] : Footprint());
   for (size_t step = 0; step < times.size(); ++step) {
     for (int column = x(step); column <= x(step + 1); ++column)
       columns[column] = std::ranges::max(columns[column], footprints[step], {},
@@ -128,10 +141,12 @@ std::string MemoryChart(const Plan& plan, const Planning& planning,
       1.08 * (shows_cap ? std::max(planning.cluster.memory, peak) : peak);
   const auto y = [&](double bytes) { return kChartHeight * (1 - bytes / top); };
   std::string html = absl::StrFormat(
-      "<h2>Memory over the step</h2>\n<svg viewBox='0 0 %d %d' role=img "
+      "<h2>Memory over %s%s</h2>\n<svg viewBox='0 0 %d %d' role=img "
       "aria-label='memory over the step'>",
+      plan.microbatches() > 1 ? "a micro-batch" : "the step",
+      all.peaks.size() > 1 ? absl::StrCat(", on stage ", stage) : "",
       kChartWidth, kChartHeight + 18);
-  for (size_t kinds = kColours.size(); kinds > 0; --kinds) {
+  for (size_t kinds = Footprint::kNames.size(); kinds > 0; --kinds) {
     absl::StrAppendFormat(&html, "<path fill='%s' d='M0 %d",
                           kColours[kinds - 1], kChartHeight);
     for (const Footprint& column : columns) {
@@ -150,14 +165,14 @@ std::string MemoryChart(const Plan& plan, const Planning& planning,
       "y=%5$d>forward</text>",
       y(level), kChartWidth, shows_cap ? "a card" : "the peak",
       RoundBytes(static_cast<int64_t>(level)), kChartHeight + 14);
-  if (const size_t turn = Holdings(plan).turn; turn < times.size()) {
+  if (turn < times.size()) {
     absl::StrAppendFormat(&html,
                           "<path d='M%1$d %2$dv16' stroke='#1b1f24'/><text "
                           "x=%1$d dx=5 y=%2$d dy=14>backward</text>",
                           x(turn), kChartHeight);
   }
   html += "</svg>\n<div><span class=key>At the peak:</span>";
-  for (size_t kind = 0; kind < kColours.size(); ++kind)
+  for (size_t kind = 0; kind < Footprint::kNames.size(); ++kind)
     html += Key(kind, Footprint::kNames[kind],
                 RoundBytes(planning.estimate.memory.bytes[kind]));
   return html + "</div>\n";
@@ -166,15 +181,33 @@ std::string MemoryChart(const Plan& plan, const Planning& planning,
 std::string TimeChart(const Estimate& estimate) {
   std::string html = absl::StrCat("<h2>Time by kind</h2>\n",
                                   Bar(estimate, estimate.seconds()), "<div>");
-  const std::array<double, 5> parts = Exposed(estimate);
-  for (size_t kind = 0; kind < parts.size(); ++kind)
+  const auto parts = Exposed(estimate);
+  for (size_t kind = 0; kind < parts.size(); ++kind) {
+    if (kind == Timing::kBubble && parts[kind] == 0) continue;
     html += Key(kind, absl::StrReplaceAll(Timing::kNames[kind], {{"_", " "}}),
                 SecondsText(parts[kind]));
-  return absl::StrCat(
-      html, "</div><small>Another ",
-      SecondsText(estimate.time.seconds[Timing::kWeightTraffic] -
-                  parts[Timing::kWeightTraffic]),
-      " of weight traffic hides behind the kernels.</small>\n");
+  }
+  return absl::StrCat(html, "</div><small>Another ",
+                      SecondsText(estimate.time.hidden),
+                      " of weight traffic hides behind the kernels.</small>\n");
+}
+
+std::string StageTable(const Plan& plan, const Planning& planning) {
+  const std::vector<StageRow> rows = StageRows(plan);
+  if (rows.empty()) return "";
+  std::string html =
+      "<h2>Stages</h2>\n<table><tr><th><th>weights<th><th class=figure>at "
+      "work<th "
+      "class=figure>memory\n";
+  for (size_t stage = 0; stage < rows.size(); ++stage) {
+    const Estimate own = rows[stage].estimate.value_or(Estimate());
+    absl::StrAppend(&html, "<tr><td>", stage, "<br><small>",
+                    rows[stage].devices, "</small>", Cell(rows[stage].modules),
+                    "<td>", Bar(own, planning.estimate.seconds()),
+                    FigureCell(SecondsText(own.seconds())),
+                    FigureCell(RoundBytes(own.memory.total())), "\n");
+  }
+  return html + "</table>\n";
 }
 
 std::string AlternativeTable(const Plan& plan, const Planning& planning) {
@@ -247,7 +280,8 @@ absl::StatusOr<std::string> PageOf(const Plan& plan) {
       "<title>A plan by Shardwise</title>\n",
       kPageStyle, "<div class=shardwise>\n", Headline(plan, *planning),
       MemoryChart(plan, *planning, times), TimeChart(planning->estimate),
-      AlternativeTable(plan, *planning), Layers(plan), "</div>\n");
+      StageTable(plan, *planning), AlternativeTable(plan, *planning),
+      Layers(plan), "</div>\n");
 }
 
 }  // namespace shardwise

@@ -3,15 +3,33 @@
 #include <limits>
 
 #include "absl/algorithm/container.h"
+#include "absl/strings/match.h"
 #include "shardwise/infer/plan_check.h"
 #include "shardwise/infer/plan_source.h"
 #include "shardwise/io/messages.h"
+#include "shardwise/layout/placements.h"
 
 namespace shardwise {
 namespace {
 
+template <typename Message>
+void WriteStage(const Program& program, const Mesh& mesh, Message* message) {
+  const std::vector<Mesh>& stages = program.pipeline.stages;
+  if (stages.empty() || mesh == stages[0]) return;
+  message->set_pipeline_stage(
+      static_cast<int>(absl::c_find(stages, mesh) - stages.begin()));
+}
+
+// The mesh that a tensor on `mesh` need not state.
+const Mesh& HomeMesh(const Program& program, const Mesh& mesh) {
+  return program.pipeline.stages.empty() ? program.mesh : mesh;
+}
+
 void WriteSite(const Site& site, proto::Site* message) {
-  const OpCall& call = site.space->call();
+  const OpCall& call = site.space->whole().call();
+  const bool is_portion = site.space->is_portion();
+  if (is_portion)
+    message->set_across(site.space->whole().Id(site.space->across()));
   message->set_name(site.name);
   message->set_op(call.op->name);
   Write(call.attrs, message->mutable_attrs());
@@ -19,7 +37,8 @@ void WriteSite(const Site& site, proto::Site* message) {
   for (int id : call.declaration.inputs) {
     proto::Operand* input = message->add_inputs();
     if (id == kAbsent) continue;
-    Write(call.SpecOf(id, site.space->Used(site.strategy, id)), call.mesh,
+    const Layout used = site.space->Used(site.strategy, id);
+    Write(call.SpecOf(id, is_portion ? used.Only({}) : used), call.mesh,
           input->mutable_tensor());
   }
   Fill(site.inputs, message->mutable_input_slots());
@@ -43,8 +62,12 @@ void WriteStep(const Program& program, const Step& step, bool timed,
   message->set_comm_bytes(step.comm_bytes);
   if (timed) message->set_comm_seconds(step.comm_seconds);
   if (!step.reason.empty()) message->set_reason(step.reason);
-  Write(step.source, program.mesh, message->mutable_source());
-  Write(step.target, program.mesh, message->mutable_target());
+  const Mesh& home = HomeMesh(program, step.target.mesh());
+  WriteStage(program, home, message);
+  Write(step.source, home, message->mutable_source());
+  Write(step.target, home, message->mutable_target());
+  if (step.is_backward) message->set_backward(true);
+  if (step.is_once) message->set_once(true);
   Fill(step.reads, message->mutable_reads());
   message->set_writes(step.writes);
   if (step.site >= 0) message->set_site(step.site);
@@ -69,7 +92,8 @@ Attrs StoredAttrs(const std::string& name, Attrs attrs) {
   return attrs;
 }
 
-absl::StatusOr<Site> ReadSite(const proto::Site& message, const Mesh& mesh) {
+absl::StatusOr<Site> ReadSite(const proto::Site& message, const Mesh& mesh,
+                              const Mesh& turns) {
   SW_ASSIGN_OR_RETURN(const Specs inputs,
                       Read(message.inputs(), mesh, "inputs"));
   SW_ASSIGN_OR_RETURN(
@@ -78,11 +102,18 @@ absl::StatusOr<Site> ReadSite(const proto::Site& message, const Mesh& mesh) {
               StoredAttrs(message.op(), Read(message.attrs())), mesh));
   SW_ASSIGN_OR_RETURN(StrategySpace space,
                       StrategySpace::CreateForIds(std::move(call)));
+  if (message.has_across()) {
+    const auto whole = std::make_shared<const StrategySpace>(space.On(turns));
+    SW_ASSIGN_OR_RETURN(Strategy across, whole->Parse(message.across()));
+    SW_ASSIGN_OR_RETURN(space,
+                        StrategySpace::Portion(whole, std::move(across), mesh));
+  }
   SW_ASSIGN_OR_RETURN(Strategy strategy, space.Parse(message.strategy()));
   for (size_t i = 0; i < inputs.size(); ++i) {
     const std::optional<TensorSpec>& input = inputs[i];
-    if (input && input->layout() !=
-                     space.Used(strategy, space.declaration().inputs[i])) {
+    if (input && !space.is_portion() &&
+        input->layout() !=
+            space.Used(strategy, space.declaration().inputs[i])) {
       return Invalid("inputs[", i, "] does not lie as its strategy needs");
     }
   }
@@ -94,7 +125,7 @@ absl::StatusOr<Site> ReadSite(const proto::Site& message, const Mesh& mesh) {
 
 absl::StatusOr<StepKind> ParseStepKind(absl::string_view name) {
   std::vector<std::string> names;
-  for (int i = 0; i <= static_cast<int>(StepKind::kDispatch); ++i) {
+  for (int i = 0; i <= static_cast<int>(StepKind::kAccumulate); ++i) {
     const auto kind = static_cast<StepKind>(i);
     if (Name(kind) == name) return kind;
     names.emplace_back(Name(kind));
@@ -102,12 +133,15 @@ absl::StatusOr<StepKind> ParseStepKind(absl::string_view name) {
   return UnknownName("kind of step", name, names);
 }
 
-absl::StatusOr<Step> ReadStep(const proto::Step& message, const Mesh& mesh) {
+absl::StatusOr<Step> ReadStep(const proto::Step& message, const Mesh& mesh,
+                              const Mesh& /*turns*/) {
   Step step{.tensor = message.tensor(),
             .kernel = message.kernel(),
             .comm_bytes = message.comm_bytes(),
             .comm_seconds = message.comm_seconds(),
             .reason = message.reason(),
+            .is_backward = message.backward(),
+            .is_once = message.once(),
             .reads = TensorIds(message.reads().begin(), message.reads().end()),
             .writes = message.writes(),
             .site = message.has_site() ? message.site() : -1,
@@ -121,13 +155,19 @@ absl::StatusOr<Step> ReadStep(const proto::Step& message, const Mesh& mesh) {
   return step;
 }
 
-absl::StatusOr<Slot> ReadSlot(const proto::Slot& message, const Mesh& mesh) {
+absl::StatusOr<Slot> ReadSlot(const proto::Slot& message, const Mesh& mesh,
+                              const Mesh& turns) {
   SW_ASSIGN_OR_RETURN(TensorSpec spec, Read(message.spec(), mesh));
-  return Slot{message.tensor(), std::move(spec)};
+  if (!message.has_across()) return Slot{message.tensor(), std::move(spec)};
+  SW_ASSIGN_OR_RETURN(
+      const Layout across,
+      ParsePlacements(message.across(), spec.num_dims(), turns));
+  if (across.reduce != Reduce::kSum)
+    return Invalid("across: micro-batches add up only sums");
+  return Slot{message.tensor(), std::move(spec), Across::Of(across)};
 }
 
-absl::StatusOr<GraphFact> ReadFact(const proto::GraphTensor& message,
-                                   const Mesh& /*mesh*/) {
+absl::StatusOr<GraphFact> ReadFact(const proto::GraphTensor& message) {
   GraphFact fact{.tensor = message.name(),
                  .slot = message.has_slot() ? message.slot() : kAbsent,
                  .wants_grad = message.wants_grad(),
@@ -142,14 +182,47 @@ absl::StatusOr<GraphFact> ReadFact(const proto::GraphTensor& message,
 
 template <typename Message, typename T>
 absl::Status ReadAll(const Repeated<Message>& messages, absl::string_view path,
-                     absl::StatusOr<T> (*read)(const Message&, const Mesh&),
-                     const Mesh& mesh, std::vector<T>& items) {
+                     absl::StatusOr<T> (*read)(const Message&, const Mesh&,
+                                               const Mesh&),
+                     const Program& program, std::vector<T>& items) {
+  const std::vector<Mesh> stages = program.Stages();
+  const Mesh turns = *Mesh::Create({program.pipeline.microbatches});
   for (const Message& message : messages) {
-    SW_ASSIGN_OR_RETURN(T item, At(absl::StrCat(path, "[", items.size(), "]"),
-                                   read(message, mesh)));
+    const std::string place = absl::StrCat(path, "[", items.size(), "]");
+    const int stage = message.pipeline_stage();
+    if (stage < 0 || stage >= std::ssize(stages))
+      return Invalid(place, ": there is no pipeline_stage ", stage);
+    SW_ASSIGN_OR_RETURN(T item, At(place, read(message, stages[stage], turns)));
     items.push_back(std::move(item));
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<Pipeline> ReadPipeline(const proto::Plan& message) {
+  Pipeline pipeline;
+  for (const proto::Mesh& mesh : message.stages()) {
+    SW_ASSIGN_OR_RETURN(pipeline.stages.emplace_back(),
+                        At("stages", Read(mesh)));
+  }
+  if (message.has_chunks()) pipeline.chunks = message.chunks();
+  if (message.has_microbatches())
+    pipeline.microbatches = message.microbatches();
+  SW_RETURN_IF_ERROR(CheckPipeline(pipeline));
+  return pipeline;
+}
+
+// Format version 1 does not mark it. It starts where a gradient is first read.
+void MarkBackwardPass(const std::vector<std::string>& names, Program& program) {
+  std::vector<bool> is_seed(program.slots.size());
+  for (size_t i = 0; i < names.size(); ++i) {
+    if (absl::EndsWith(names[i], ".grad") && program.inputs[i] != kAbsent)
+      is_seed[program.inputs[i]] = true;
+  }
+  for (bool has_begun = false; Step& step : program.steps) {
+    for (const int slot : step.reads)
+      has_begun |= slot != kAbsent && is_seed[slot];
+    step.is_backward = has_begun;
+  }
 }
 
 absl::StatusOr<Plan> ReadPlan(const proto::Document& document) {
@@ -175,14 +248,17 @@ absl::StatusOr<Plan> ReadPlan(const proto::Document& document) {
   Program program{.mesh = mesh,
                   .inputs = ToVector(message.input_slots()),
                   .outputs = ToVector(message.output_slots())};
+  SW_ASSIGN_OR_RETURN(program.pipeline, ReadPipeline(message));
   SW_RETURN_IF_ERROR(
-      ReadAll(message.slots(), "slots", ReadSlot, mesh, program.slots));
+      ReadAll(message.slots(), "slots", ReadSlot, program, program.slots));
   SW_RETURN_IF_ERROR(
-      ReadAll(message.sites(), "sites", ReadSite, mesh, program.sites));
+      ReadAll(message.sites(), "sites", ReadSite, program, program.sites));
   SW_RETURN_IF_ERROR(
-      ReadAll(message.steps(), "steps", ReadStep, mesh, program.steps));
-  SW_RETURN_IF_ERROR(ReadAll(message.graph_tensors(), "graph_tensors", ReadFact,
-                             mesh, program.facts));
+      ReadAll(message.steps(), "steps", ReadStep, program, program.steps));
+  for (const proto::GraphTensor& tensor : message.graph_tensors()) {
+    SW_ASSIGN_OR_RETURN(program.facts.emplace_back(),
+                        At("graph_tensors", ReadFact(tensor)));
+  }
   for (Step& step : program.steps) {
     if (step.site < 0 || step.site >= std::ssize(program.sites) ||
         step.stage < 0)
@@ -201,6 +277,8 @@ absl::StatusOr<Plan> ReadPlan(const proto::Document& document) {
     status = Invalid("its figures are not those of its steps");
   }
   SW_RETURN_IF_ERROR(WithContext(status, "the plan is damaged or edited"));
+  if (document.format_version() == 1)
+    MarkBackwardPass(summary.given.names, program);
   return CheckFigures(MakePlan(std::move(summary), std::move(program)));
 }
 
@@ -234,9 +312,22 @@ Document ToDocument(const Plan& plan) {
   for (const Slot& slot : program.slots) {
     proto::Slot* entry = message.add_slots();
     entry->set_tensor(slot.tensor);
-    Write(slot.spec, program.mesh, entry->mutable_spec());
+    const Mesh& home = HomeMesh(program, slot.spec.mesh());
+    WriteStage(program, home, entry);
+    Write(slot.spec, home, entry->mutable_spec());
+    if (!slot.across.varies()) continue;
+    entry->set_across(PlacementsText(
+        slot.across.Over(Layout::Replicated(slot.spec.num_dims()), 0), Mesh()));
   }
-  for (const Site& site : program.sites) WriteSite(site, message.add_sites());
+  for (const Site& site : program.sites) {
+    proto::Site* entry = message.add_sites();
+    WriteSite(site, entry);
+    WriteStage(program, site.space->mesh(), entry);
+  }
+  const auto& [stages, chunks, microbatches] = program.pipeline;
+  for (const Mesh& stage : stages) Write(stage, message.add_stages());
+  if (chunks > 1) message.set_chunks(chunks);
+  if (microbatches > 1) message.set_microbatches(microbatches);
   Fill(program.inputs, message.mutable_input_slots());
   Fill(program.outputs, message.mutable_output_slots());
   for (const GraphFact& fact : program.facts) {

@@ -9,6 +9,7 @@
 #include "shardwise/infer/phrases.h"
 #include "shardwise/infer/plan_source.h"
 #include "shardwise/io/overview.h"
+#include "shardwise/io/stage_rows.h"
 
 namespace shardwise {
 namespace {
@@ -18,14 +19,14 @@ constexpr size_t kRecomputedOnAScreen = 6;
 
 std::string TimeParts(const Estimate& estimate) {
   const auto& seconds = estimate.time.seconds;
-  const double hidden =
-      std::min(seconds[Timing::kWeightTraffic], estimate.compute_seconds());
+  const double bubble = seconds[Timing::kBubble];
   return absl::StrCat(
       "products ", SecondsText(seconds[Timing::kProducts]), ", other kernels ",
       SecondsText(seconds[Timing::kOtherKernels]), ", recomputation ",
       SecondsText(seconds[Timing::kRecomputed]), ", traffic ",
-      SecondsText(estimate.comm_seconds()), " and ", SecondsText(hidden),
-      " hidden");
+      SecondsText(estimate.comm_seconds()), " and ",
+      SecondsText(estimate.time.hidden), " hidden",
+      bubble > 0 ? ", bubble " + SecondsText(bubble) : "");
 }
 
 std::string RecomputedLines(const Plan& plan) {
@@ -73,15 +74,15 @@ std::string SecondsText(double seconds) {
 
 std::string Subject(const Plan& plan) {
   return absl::StrCat(Counted(plan.parameters(), "parameter"), " on ",
-                      PlanningOf(plan)->cluster.ToString(), ", as mesh ",
-                      plan.mesh().ToString());
+                      PlanningOf(plan)->cluster.ToString(), ", as ",
+                      ArrangementText(plan));
 }
 
 // Ids, or vectors, along a batch and a sequence are tokens.
 std::string Throughput(const Plan& plan, double seconds) {
   const Program& program = plan.source().program();
   for (const GraphFact& fact : program.facts) {
-    const TensorSpec& spec = program.slots[fact.slot].spec;
+    const TensorSpec spec = program.BatchSpec(fact.slot);
     if (fact.role != Role::kInput || spec.num_dims() == 0 || seconds <= 0)
       continue;
     const bool has_tokens = spec.num_dims() == (IsFloat(spec.dtype()) ? 3 : 2);
@@ -156,12 +157,15 @@ std::string Summarise(const Plan& plan) {
       "\na step, as estimated: ", SecondsText(estimate.seconds()), ", ", rate,
       rate.empty() ? "" : ", ", "MFU ", MfuText(planning, estimate.seconds()),
       "\n  ", TimeParts(estimate), "\n  gap to the bound: ", GapText(planning),
-      "; no plan on this mesh takes under ", SecondsText(planning.lower_bound),
+      plan.source().program().pipeline == Pipeline()
+          ? "; no plan on this mesh takes under "
+          : "; no plan so arranged takes under ",
+      SecondsText(planning.lower_bound),
       "\nmemory: ", RoundBytes(estimate.memory.total()), " of ",
       RoundBytes(planning.cluster.Capacity()), "\n  ",
-      estimate.memory.ToString(), "\n", LayoutLines(plan, kLayoutsOnAScreen),
-      RecomputedLines(plan), AlternativeLines(plan),
-      planning.cluster.note.empty() ? "" : "\n",
+      estimate.memory.ToString(), "\n", StageLines(plan),
+      LayoutLines(plan, kLayoutsOnAScreen), RecomputedLines(plan),
+      AlternativeLines(plan), planning.cluster.note.empty() ? "" : "\n",
       Printable(planning.cluster.note));
 }
 

@@ -41,8 +41,10 @@ absl::StatusOr<Graph> GraphOf(const Request& request, const Mesh& mesh) {
 void WriteCall(const std::string& op, const SweptCall& call, const Mesh& mesh,
                Random& random) {
   Request request{.op = op, .inputs = call.inputs, .attrs = call.attrs};
+  if (call.inputs.empty()) request.mesh = mesh;
   for (auto& spec : request.inputs) {
     if (spec) spec = RandomLayout(*spec, random);
+    if (spec && random.Chance(0.2)) spec = RandomBlocks(*spec, random);
   }
   if (random.Chance(0.2)) request.cost = CostModel{{1e-6, 0}, {1e9, 1e10}};
   const Plan plan = *Infer(request);

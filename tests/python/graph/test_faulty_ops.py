@@ -131,7 +131,7 @@ def register(name, notation, function, **options):
 @pytest.mark.parametrize(
     ("name", "value", "slope"),
     [
-        ("relu6", lambda x: np.clip(x, 0, 6), lambda x: x > 0),
+        ("capped", lambda x: np.clip(x, 0, 6), lambda x: x > 0),
         ("clip127", lambda x: np.clip(x, -127, 127), np.ones_like),
         ("huber", lambda x: np.where(abs(x) < 0.01, 50 * x * x, abs(x) - 0.005), np.sign),
         ("narrow_tanh", lambda x: np.tanh(x.astype("f")), lambda x: 1.1 / np.cosh(x) ** 2),

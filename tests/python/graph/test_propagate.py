@@ -167,7 +167,7 @@ def test_a_tangled_graph_still_gets_a_right_plan():
         (lambda g: g.reshard("h", "S(5)", name="z"), r"annotation of 'z'"),
         (
             lambda g: g.annotate("h", sw.TensorSpec([8, 64], sw.Mesh([2]))),
-            r"annotation of 'h' is on mesh 2, but the graph is on mesh tp=4",
+            r"annotation of 'h': mesh 2 shares process 0 with mesh tp=4",
         ),
     ],
 )

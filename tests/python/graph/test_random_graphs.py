@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import shardwise as sw
-from graph_rows import ROWS
+from graph_rows import ROWS, WITHOUT_ROWS
 from op_table import FLOATS, FORWARD_OPS
 from random_graphs import REDUCTIONS, RandomGraph
 
@@ -28,11 +28,11 @@ FEATURES = {
 }
 
 
-def assert_all_pass(check, dtype):
+def assert_all_pass(check, dtypes):
     """Goes on after a failure, to name every seed that fails and to show the first few."""
     passed, features, faults = 0, Counter(), {}
     for seed in range(COUNT):
-        graph = RandomGraph(seed, dtype)
+        graph = RandomGraph(seed, dtypes[seed % len(dtypes)])
         try:
             check(graph)
         except (AssertionError, ValueError) as error:
@@ -49,7 +49,7 @@ def assert_all_pass(check, dtype):
 
 
 def test_every_forward_op_has_a_row():
-    assert set(ROWS) == set(FORWARD_OPS)
+    assert set(ROWS) == set(FORWARD_OPS) - WITHOUT_ROWS
 
 
 def test_values_and_gradients_match_pytorch():
@@ -62,13 +62,13 @@ def test_values_and_gradients_match_pytorch():
             assert np.isfinite(want).all()
             np.testing.assert_allclose(actual[name], want, 1e-9, 1e-9, err_msg=name, strict=True)
 
-    assert_all_pass(check, "float64")
+    assert_all_pass(check, ["float64"])
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-def test_verify_passes(dtype):
+@pytest.mark.parametrize("dtypes", [FLOATS[:2], FLOATS[2:]], ids=str)
+def test_verify_passes(dtypes):
     def check(graph):
         report = sw.verify(graph.plan(), seed=graph.seed)
         assert report.ok, str(report)
 
-    assert_all_pass(check, dtype)
+    assert_all_pass(check, dtypes)

@@ -229,3 +229,11 @@ def test_a_false_declaration_fails_when_shrunk_and_its_request_repeats_the_failu
     report = sw.verify(sw.infer_forward("false_linear", x), shrink=True)
     assert report.failed == 1
     assert not sw.verify(sw.infer(json.loads(report.failures[0].request))).ok
+
+
+def test_an_input_that_is_also_a_result_is_not_left_partial():
+    notation = "x[m k] b[m] -> s[m] sum k {x}{b}; b -> out[m] if flag"
+    sw.register_op("passes_on", notation, [abs] * 2, abs, attrs={"flag": False})
+    mesh = sw.Mesh([2])
+    inputs = [sw.TensorSpec([4, 4], mesh, [None, 0]), sw.TensorSpec([4], mesh)]
+    assert sw.infer_forward("passes_on", inputs).strategy == "m"

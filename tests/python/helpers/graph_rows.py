@@ -8,12 +8,15 @@ import math
 
 import torch
 
-from op_table import BINARY, REDUCTIONS, UNARY, takes
+from op_table import BINARY, FORWARD_OPS, REDUCTIONS, UNARY, takes
+from shardwise._core import facts
 from torch_peers import ACTIVATIONS, matmul, rows_of
 
 COMPARISONS = ["equal", "not_equal", "less_than", "less_equal", "greater_than", "greater_equal"]
 # What a graph of each dtype casts to and back. In float64 nothing may round.
 DETOURS = {"float64": "float64", "float32": "bfloat16", "float16": "float32", "bfloat16": "float32"}
+STEPPED = ["ceil", "floor", "round", "sign", "trunc", "leaky_relu", "relu6", "thresholded_relu"]
+STEPPED += ["selu", "hardshrink", "hardsigmoid", "hardswish", "hardtanh", "softshrink"]
 LARGEST, MARGIN = 100, 1e-6
 
 
@@ -376,6 +379,87 @@ def attention(g):
     return [q, k, v, *mask], attrs
 
 
+def bounded(g):
+    """Between 0.25 and 0.75."""
+    return g.call("scale", g.call("sigmoid", [g.pick()], {}), {"scale": 0.5, "bias": 0.25}), {}
+
+
+def off_steps(g):
+    """Away from every kink and jump, which lie on multiples of a half."""
+    x = g.pick()
+    apart(2 * x.value, (2 * x.value).round())
+    return [x], {}
+
+
+def off_zero(g):
+    x = g.pick()
+    y = g.beside(x)
+    apart(x.value)
+    apart(y.value)
+    return [x, y], {}
+
+
+def convolution(spatial, transposed=False):
+    def row(g):
+        x = heads(g)
+        if spatial == 3:
+            x = g.call("unsqueeze", [x], {"axis": [2]})[0]
+        channels = [x.shape[1], 2] if transposed else [2, x.shape[1]]
+        inputs = [x, g.shaped([*channels, *[2] * (spatial - 1), 1]), g.maybe([2])]
+        return inputs, {"stride": 2} if transposed else {"padding": 1}
+
+    return row
+
+
+def packed(g):
+    x, places, rows = rows_for(g)
+    return [x, g.indices([*places.shape, 1], x.shape[0]), rows], {}
+
+
+def state(g, shape, fit=torch.sigmoid):
+    """In the dtype in which the graph's floats are computed."""
+    wide = "float64" if g.dtype == "float64" else "float32"
+    return g.call("cast", [g.fresh(shape, fit=fit, grad=False)], {"dtype": wide})[0]
+
+
+def channels(g):
+    x = g.pick(dims=(3, 4))
+    require(math.prod(x.shape[2:]) > 1)
+    return [x, g.maybe(x.shape[1:2]), g.maybe(x.shape[1:2])], {}
+
+
+def batch_norm(g):
+    (x, *affine), _ = channels(g)
+    return [x, state(g, x.shape[1:2]), state(g, x.shape[1:2]), *affine], {"training": g.chance(0.7)}
+
+
+def group_norm(g):
+    inputs, _ = channels(g)
+    return inputs, {"num_groups": g.rng.choice([1, inputs[0].shape[1]])}
+
+
+def multi_label(g):
+    logits = g.pick(dims=(2, 3))
+    shape = [*logits.shape[:-1], 2]
+    return [logits, g.indices(shape, logits.shape[-1]), g.fresh(shape, grad=False)], {}
+
+
+def flashmask(g):
+    q = heads(g)
+    ranges = g.indices([q.shape[0], 1, q.shape[1], 2], q.shape[1] + 1)
+    return [q, g.shaped(q.shape), g.shaped(q.shape), ranges], {"causal": g.chance(0.5)}
+
+
+def roi_align(g):
+    x = heads(g)
+    counts = g.indices(x.shape[:1], 1)
+    counts.value[-1] = 2
+    boxes = g.fresh(
+        [2, 4], fit=lambda values: (values > 0).double() * (min(x.shape[2:]) - 1.0), grad=False
+    )
+    return [x, boxes, counts], {"output_size": 2, "aligned": False}
+
+
 ROWS = {
     **{op: unary if takes(op, "float32") else truths(1) for op in UNARY},
     **{op: compared if takes(op, "float32") else truths(2) for op in BINARY},
@@ -391,7 +475,7 @@ ROWS = {
     **dict.fromkeys(["relu", "abs"], relu),
     "gelu": lambda g: ([g.pick()], {"approximate": g.chance(0.5)}),
     "squeeze": unary,
-    **dict.fromkeys(["log", "sqrt", "rsqrt"], positive),
+    **dict.fromkeys(["log", "log1p", "sqrt", "rsqrt"], positive),
     "swiglu": swiglu,
     "sum": fold,
     "prod": prod,
@@ -436,6 +520,48 @@ ROWS = {
     "index_put": index_put,
     "one_hot": one_hot,
     "conv2d": conv2d,
+    "conv3d": convolution(3),
+    "conv2d_transpose": convolution(2, transposed=True),
+    **dict.fromkeys(["asin", "acos", "atanh", "erfinv", "logit", "tan"], bounded),
+    **dict.fromkeys(["log2", "log10", "reciprocal", "lgamma", "digamma"], positive),
+    "acosh": lambda g: (g.call("scale", positive(g)[0], {"bias": 1}), {}),
+    **dict.fromkeys(STEPPED, off_steps),
+    **dict.fromkeys(["atan2", "heaviside"], off_zero),
+    "trunc_divide": floored,
+    "div_scale": lambda g: ([g.pick()], {"scale": 3}),
+    "add_n": lambda g: ([x := g.pick(), g.shaped(x.shape), x], {}),
+    "label_smooth": lambda g: ([g.pick(dims=(1, 2, 3))], {}),
+    "fused_dropout_add": lambda g: ([x := g.pick(), g.shaped(x.shape)], {"seed": g.seed}),
+    "bernoulli": lambda g: ([g.pick()], {"p": 0.5, "seed": g.seed}),
+    "full_like": lambda g: ([g.pick()], {"fill_value": 1.5}),
+    **dict.fromkeys(["empty_like", "numel", "squared_l2_norm", "flatten"], unary),
+    "linear_v2": lambda g: (
+        [x := g.pick(dims=(1, 2, 3)), g.shaped([x.shape[-1], 3]), g.maybe([3])],
+        {},
+    ),
+    "argmin": extreme,
+    **dict.fromkeys(["cummax", "cummin"], ordered),
+    "expand_as": lambda g: ([x := g.pick(dims=(0, 1, 2)), g.fresh([2, *x.shape], grad=False)], {}),
+    "unbind": along_a_dim,
+    "view_slice": lambda g: (
+        [x := g.pick(dims=(1, 2, 3))],
+        {"begin_idx": x.shape[0] // 2, "end_idx": x.shape[0]},
+    ),
+    "tril_triu": lambda g: ([g.pick(dims=(2, 3, 4))], {"lower": g.chance(0.5)}),
+    "gather_nd": lambda g: (packed(g)[0][:2], {}),
+    "scatter_nd_add": packed,
+    "c_embedding": lambda g: ([x := g.pick(dims=[2]), g.indices([3], x.shape[0] + 1)], {}),
+    "batch_norm": batch_norm,
+    "group_norm": group_norm,
+    "instance_norm": channels,
+    "c_softmax_with_multi_label_cross_entropy": multi_label,
+    "flashmask_attention": flashmask,
+    "roi_align": roi_align,
 }
+# test_updates has the ops that come after a backward pass. `fill` would cut a gradient off.
+WITHOUT_ROWS = {op for op in FORWARD_OPS if facts(op)[0] == "Optimizers"}
+WITHOUT_ROWS |= {"fused_linear_param_grad_add", "fill"}
 # The results that later ops may read, where that is not all of them.
 RESULTS = {"fused_gemm_epilogue": [0], "layer_norm": [0], "rms_norm": [0, 2], "cross_entropy": [0]}
+RESULTS |= {op: [0] for op in ["batch_norm", "group_norm", "instance_norm"]}
+RESULTS["c_softmax_with_multi_label_cross_entropy"] = [0]

@@ -19,6 +19,7 @@ REDUCTIONS = {
     "bool": ["any", "all"],
 }
 MOST_ELEMENTS = 600
+FIVE_DIMS = ("unsqueeze", "conv3d")
 
 
 @dataclass(eq=False)
@@ -141,7 +142,7 @@ class RandomGraph:
         places = RESULTS.get(op, range(len(values)))
         places = [i for i in places if values[i] is not None]
         for i in places:
-            require(values[i].numel() <= MOST_ELEMENTS and values[i].ndim <= 4)
+            require(values[i].numel() <= MOST_ELEMENTS and values[i].ndim <= 4 + (op in FIVE_DIMS))
             require(values[i].detach().double().abs().max() <= LARGEST)
             if values[0].requires_grad and values[i].is_floating_point():
                 values[i].requires_grad_()  # A plan takes gradients for all of a node's results.
