@@ -84,10 +84,14 @@ absl::StatusOr<std::optional<Failure>> RunRanks(const Claim& claim,
 absl::Status TryOnce(const Claim& claim, const Runner& runner, Trial& trial,
                      Verdict& verdict) {
   Random random(~SeedFor(trial.recipe(), claim.seed));
+  // No integer stands for a NaN.
+  const bool lone_nans = std::ranges::all_of(
+      claim.outputs,
+      [](const auto& spec) { return !spec || IsFloat(spec->dtype()); });
   SW_ASSIGN_OR_RETURN(
       const ShardedInputs inputs,
       ShardedInputs::Draw(claim.inputs, trial.inputs(), trial.is_exact(),
-                          runner.wide, random));
+                          runner.wide, random, lone_nans));
   std::vector<Shards> shards;
   SW_ASSIGN_OR_RETURN(verdict.failure, RunRanks(claim, runner, inputs, shards));
   for (size_t i = 0; i < shards.size() && !verdict.failure; ++i) {

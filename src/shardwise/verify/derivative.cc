@@ -310,7 +310,9 @@ absl::StatusOr<Finding> Test(const OpDef& op, const OpCall& call,
   Finding finding;
   for (const std::string& name : ops) {
     SW_ASSIGN_OR_RETURN(const OpDef* forward, FindOp(name));
-    if (!forward->gradient && op.name != name + "_grad") continue;
+    if (forward->name != name ||
+        (!forward->gradient && op.name != name + "_grad"))
+      continue;
     const absl::StatusOr<const Reference*> found = FindReference(name);
     if (!found.ok()) continue;
     const Reference& reference = **found;

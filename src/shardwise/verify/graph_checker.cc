@@ -20,6 +20,7 @@
 #include "shardwise/verify/plan_checker.h"
 #include "shardwise/verify/shares.h"
 #include "shardwise/verify/traffic.h"
+#include "shardwise/verify/wiring.h"
 
 namespace shardwise {
 namespace {
@@ -70,25 +71,27 @@ class GraphChecker {
   absl::Status Run() {
     SW_RETURN_IF_ERROR(CheckExecutable(program_, backend_));
     for (const Site& site : program_.sites) {
-      SW_ASSIGN_OR_RETURN(oracles_.emplace_back(),
-                          Oracle::For(site.space->call(), *backend_.device));
+      SW_ASSIGN_OR_RETURN(
+          oracles_.emplace_back(),
+          Oracle::For(site.space->whole().call(), *backend_.device));
+      if (site.space->is_portion())
+        oracles_.back().ranks *= site.space->mesh().num_devices();
     }
+    for (int slot = 0; slot < std::ssize(program_.slots); ++slot)
+      specs_.push_back(program_.Unrolled(slot));
     SW_RETURN_IF_ERROR(
         CheckRoom({.bytes = ReferenceBytes()}, program_, backend_));
     SW_RETURN_IF_ERROR(RunWhole());
     // A graph without steps has nothing that could go wrong.
     verdict_.compared |= program_.steps.empty();
-    for (size_t i = 0; i < program_.sites.size() && !verdict_.failure; ++i) {
-      const Site& site = program_.sites[i];
-      SW_ASSIGN_OR_RETURN(const Plan alone,
-                          MakeOpPlan(site.space, site.strategy, {}, {}, {}));
-      SW_RETURN_IF_ERROR(CheckAlone(alone, NameOf(site)));
-    }
+    if (!verdict_.failure) verdict_.failure = FindLostShare(plan_);
+    for (size_t i = 0; i < program_.sites.size() && !verdict_.failure; ++i)
+      SW_RETURN_IF_ERROR(CheckSite(program_.sites[i]));
     for (size_t i = 0; i < unconfirmed_.size() && !verdict_.failure; ++i) {
       const Step& step = *unconfirmed_[i];
       SW_ASSIGN_OR_RETURN(const Plan alone, Reshard(step.source, step.target));
-      SW_RETURN_IF_ERROR(
-          CheckAlone(alone, "the move of " + Quoted(step.tensor)));
+      SW_RETURN_IF_ERROR(CheckAlone(
+          AmongStages(alone), "the move of " + Quoted(step.tensor), options_));
     }
     SW_RETURN_IF_ERROR(CheckGradients());
     std::move(verdict_).AddTo(report_);
@@ -102,7 +105,7 @@ class GraphChecker {
     absl::flat_hash_set<const OpCall*> seen;
     for (const Site& site : program_.sites) ops.insert(site.space->call().op);
     for (const Site& site : program_.sites) {
-      const OpCall& call = site.space->call();
+      const OpCall& call = site.space->whole().call();
       if (verdict_.failure || !seen.insert(&call).second) continue;
       const absl::StatusOr<GradientCall> gradient = GradientOf(call);
       if (!gradient.ok() || !ops.contains(gradient->op)) continue;
@@ -116,9 +119,13 @@ class GraphChecker {
     double kept = 0;
     double op = 0;
     for (const Oracle& oracle : oracles_) op = std::max(op, oracle.bytes);
-    for (const Slot& slot : program_.slots) {
-      kept += static_cast<double>(NumElements(slot.spec.shape())) *
-              (slot.spec.layout().partial.empty() ? 1 : 2);
+    for (const TensorSpec& spec : specs_) {
+      kept += static_cast<double>(NumElements(spec.shape())) *
+              (spec.layout().partial.empty() ? 1 : 2);
+      // So are its shards, until the last micro-batch is done.
+      if (program_.pipeline.microbatches > 1)
+        kept += static_cast<double>(spec.LargestShardBytes()) *
+                spec.mesh().num_devices() / sizeof(double);
     }
     return sizeof(double) * kept + op;
   }
@@ -144,9 +151,45 @@ class GraphChecker {
     return absl::OkStatus();
   }
 
+  // So that its ranks are the processes and cards that the graph gives them.
+  Plan AmongStages(const Plan& alone) const {
+    if (program_.pipeline.stages.empty()) return alone;
+    Program program = alone.source().program();
+    program.pipeline.stages = program_.pipeline.stages;
+    return MakePlan(alone.source().summary(), std::move(program));
+  }
+
+  // A portion is checked in two halves: with the micro-batches as ranks on the
+  // host, and with its own strategy on the whole batch.
+  absl::Status CheckSite(const Site& site) {
+    const auto check = [&](const StrategySpace& space, const Strategy& strategy,
+                           const VerifyOptions& options) -> absl::Status {
+      SW_ASSIGN_OR_RETURN(
+          const Plan alone,
+          MakeOpPlan(std::make_shared<const StrategySpace>(space), strategy, {},
+                     {}, {}));
+      return CheckAlone(&options == &options_ ? AmongStages(alone) : alone,
+                        NameOf(site), options);
+    };
+    const StrategySpace& space = *site.space;
+    if (!space.is_portion()) return check(space, site.strategy, options_);
+    SW_RETURN_IF_ERROR(
+        check(space.whole(), space.across(), {.seed = options_.seed}));
+    OpCall call = space.whole().call();
+    call.mesh = space.mesh();
+    SW_ASSIGN_OR_RETURN(const StrategySpace batch,
+                        StrategySpace::CreateForIds(std::move(call)));
+    // Blocks that fit a micro-batch may not fit the batch.
+    const absl::StatusOr<Strategy> same = batch.Parse(space.Id(site.strategy));
+    if (!same.ok() || verdict_.failure) return absl::OkStatus();
+    return check(batch, *same, options_);
+  }
+
   // Repeated layers are checked once.
-  absl::Status CheckAlone(const Plan& alone, const std::string& name) {
-    std::string key = absl::StrCat(alone.op(), " ", alone.strategy());
+  absl::Status CheckAlone(const Plan& alone, const std::string& name,
+                          const VerifyOptions& options) {
+    std::string key = absl::StrCat(alone.op(), " ", alone.strategy(), " ",
+                                   alone.mesh().ToString());
     for (const auto& attr : alone.attrs())
       absl::StrAppend(&key, " ", AttrText(attr.second));
     for (const Operands* operands : {&alone.given(), &alone.outputs()}) {
@@ -155,7 +198,7 @@ class GraphChecker {
     }
     if (!checked_.insert(std::move(key)).second) return absl::OkStatus();
     Report own;
-    absl::StatusOr<Verdict> part = PlanChecker(options_, own).Judge(alone);
+    absl::StatusOr<Verdict> part = PlanChecker(options, own).Judge(alone);
     SW_RETURN_IF_ERROR(WithContext(part.status(), name));
     for (const std::string& gap : own.gaps) report_.Gap(gap);
     verdict_.AddPart(*std::move(part), name);
@@ -177,7 +220,7 @@ class GraphChecker {
         continue;
       }
       const Declaration& declaration =
-          program_.sites[step.site].space->declaration();
+          program_.sites[step.site].space->whole().declaration();
       const Stage& stage = *program_.sites[step.site].space->Running(
           program_.sites[step.site].strategy, step.stage);
       const std::vector<Domain>& domains = oracles_[step.site].domains;
@@ -219,7 +262,7 @@ class GraphChecker {
     const std::vector<Wish> wishes = Wishes();
     ValueList drawn;
     for (int slot : program_.inputs) {
-      const TensorSpec& spec = program_.slots[slot].spec;
+      const TensorSpec& spec = given_.emplace_back().emplace(specs_[slot]);
       const auto& [domain, magnitude] = wishes[slot];
       Values values = DrawValues(spec, domain, Recipe(), random_);
       if (IsFloat(spec.dtype()) && domain.kind == Domain::kAny) {
@@ -229,15 +272,15 @@ class GraphChecker {
     }
     SW_ASSIGN_OR_RETURN(
         ShardedInputs inputs,
-        ShardedInputs::Draw(plan_.given().specs, drawn,
+        ShardedInputs::Draw(given_, drawn,
                             /*integers=*/false, /*wide=*/false, random_));
     for (size_t i = 0; i < program_.inputs.size(); ++i) {
-      Shards shards(program_.mesh.num_devices());
+      const int slot = program_.inputs[i];
+      Shards shards(specs_[slot].mesh().num_devices());
       for (int rank = 0; rank < std::ssize(shards); ++rank) {
         SW_ASSIGN_OR_RETURN(shards[rank], inputs(i, rank));
       }
-      const int slot = program_.inputs[i];
-      actual_[slot] = {program_.slots[slot].spec, shards};
+      actual_[slot] = {specs_[slot], shards};
     }
     return inputs;
   }
@@ -254,7 +297,7 @@ class GraphChecker {
     for (size_t i = 0; i < slots.size(); ++i) {
       if (slots[i] == kAbsent) continue;
       const Actual& actual = actual_[slots[i]];
-      const TensorSpec& spec = specs[i].emplace(program_.slots[slots[i]].spec);
+      const TensorSpec& spec = specs[i].emplace(specs_[slots[i]]);
       if (!actual.is_finite) return std::nullopt;
       values[i] = actual.values;
       if (IsFloat(spec.dtype())) {
@@ -296,7 +339,9 @@ class GraphChecker {
     // Whatever is or becomes partial is rounded where it is reduced.
     Oracle oracle = Oracle::ForReshard(step.source);
     oracle.stages = 1;
-    oracle.length = program_.mesh.Count(partial);
+    oracle.length = std::max(
+        step.source.mesh().Count(step.source.layout().partial),
+        step.target.mesh().Count(partial & step.target.mesh().wide_axes()));
     SW_ASSIGN_OR_RETURN(std::optional<Trial> trial,
                         TrialFor(oracle, {step.reads[0]}));
     if (!trial) return Comparison();
@@ -305,13 +350,15 @@ class GraphChecker {
 
   absl::Status Look(int index, const Shards& shards) {
     Step step = program_.steps[index];
+    step.target = specs_[step.writes];
+    if (step.kind != StepKind::kKernel) step.source = specs_[step.reads[0]];
     const bool dispatches = step.kind == StepKind::kDispatch;
     if (dispatches)
-      expected_bytes_ +=
-          RoutedBytes(program_, step, actual_[step.reads[1]].values) -
-          step.comm_bytes;
+      expected_bytes_ += RoutedBytes(program_, program_.steps[index],
+                                     actual_[step.reads[1]].values) -
+                         step.comm_bytes * program_.Repeats(step);
     // The kernels show whether they got their rows.
-    if (step.sends_rows()) {
+    if (program_.steps[index].sends_rows()) {
       actual_[step.writes] = actual_[step.reads[0]];
       return absl::OkStatus();
     }
@@ -329,6 +376,7 @@ class GraphChecker {
                                                : CompareMove(step, shards));
     // A dispatch, or the step to a window, is checked again with its op.
     if (!is_kernel && !dispatches && !result.confirms() &&
+        step.kind != StepKind::kAccumulate &&
         !step.target.layout().HasWindows())
       unconfirmed_.push_back(&program_.steps[index]);
     verdict_.compared |= result.numbers > 0;
@@ -345,7 +393,17 @@ class GraphChecker {
   void Describe(int index, Failure& failure) const {
     const Step& step = program_.steps[index];
     failure.step = absl::StrCat("step ", index + 1, " (", StepText(step), ")");
-    if (step.kind == StepKind::kDispatch || step.source.layout().HasWindows() ||
+    const Mesh& mesh = step.target.mesh();
+    const int turns =
+        specs_[step.writes].mesh().num_devices() / mesh.num_devices();
+    if (turns > 1)
+      absl::StrAppend(&failure.step, " for micro-batch ", failure.rank % turns);
+    failure.rank = Places(program_).Of(mesh, failure.rank / turns);
+    if (step.kind == StepKind::kKernel)
+      failure.step =
+          absl::StrCat(NameOf(program_.sites[step.site]), ", ", failure.step);
+    if (program_.pipeline.microbatches > 1 ||
+        step.kind == StepKind::kDispatch || step.source.layout().HasWindows() ||
         step.target.layout().HasWindows()) {
       failure.request = RequestJson(plan_, report_.seed);
       return;
@@ -365,7 +423,6 @@ class GraphChecker {
       if (id != kAbsent)
         inputs[i] = call.SpecOf(id, site.space->Used(site.strategy, id));
     }
-    failure.step = absl::StrCat(NameOf(site), ", ", failure.step);
     failure.request =
         RequestJson(Request{.op = call.op->name,
                             .inputs = inputs,
@@ -381,8 +438,10 @@ class GraphChecker {
   const Backend& backend_;
   Report& report_;
   Random random_;
-  std::vector<Oracle> oracles_;  // By site.
-  std::vector<Actual> actual_;   // By slot.
+  std::vector<Oracle> oracles_;    // By site.
+  std::vector<TensorSpec> specs_;  // By slot, unrolled.
+  Specs given_;
+  std::vector<Actual> actual_;  // By slot.
   int64_t expected_bytes_ = plan_.comm_bytes();
   int site_ = -1;  // The op that is running, and what it must give.
   std::optional<Trial> trial_;

@@ -74,6 +74,17 @@ class Drawer {
     if (recipe_.style == kSkewed) ramp_ = Ramp(values_.shape, random_);
     if (spec_.dtype() == DType::kBool) {
       Fill([&](size_t i) { return Truth(i) ? 1 : 0; });
+    } else if (domain_.adds_up) {
+      for (int64_t left = domain_.limit - 1; left > 0; --left)
+        ++values_.data[random_.Below(std::ssize(values_.data))];
+    } else if (domain_.kind == Domain::kFraction) {
+      Fill([&](size_t /*i*/) { return Fraction(); });
+      Coarsen(spec_, values_);
+    } else if (domain_.usual && recipe_.style == kPlain && recipe_.level == 0) {
+      const double low = domain_.usual->first;
+      const double width = domain_.usual->second - low;
+      Fill([&](size_t /*i*/) { return low + width * Fraction(); });
+      Coarsen(spec_, values_);
     } else if (domain_.kind == Domain::kIndex) {
       Fill([&](size_t i) { return Index(i); });
     } else {
@@ -91,6 +102,8 @@ class Drawer {
       values_.data[i] = static_cast<double>(value(i));
   }
 
+  // Clear of 0 and 1.
+  double Fraction() { return 0.03125 + 0.9375 * random_.Fraction(); }
   bool IsOdd(size_t i) const { return static_cast<int64_t>(i) == odd_; }
   bool Singles() const {
     return recipe_.style == kSpike || recipe_.style == kLone;

@@ -170,7 +170,7 @@ std::vector<Recipe> Oracle::Recipes(const Specs& inputs, bool carries,
       return !is_claim;
     return recipe.is_finite()
                ? recipe.style == Recipe::kExtreme && !takes_extremes
-               : carries || quantises();
+               : (carries && recipe.style != Recipe::kNan) || quantises();
   });
   return recipes;
 }

@@ -98,7 +98,7 @@ class Case {
   };
 
   absl::StatusOr<Comparison> CompareSlot(int slot, const Shards& shards) {
-    const auto& [tensor, spec] = program_.slots[slot];
+    const auto& [tensor, spec, across] = program_.slots[slot];
     const auto [is_input, index] = sources_[slot];
     Comparison result;
     // The step that adds it up shows whether it was right.
@@ -324,7 +324,9 @@ absl::StatusOr<Report> Verify(const Plan& plan, const VerifyOptions& options) {
                 shrunk->changes);
   }
   const Plan& checked = shrunk ? shrunk->plan : plan;
-  report.setup.meshes = {checked.mesh().ToString()};
+  report.setup.meshes.clear();
+  for (const Mesh& mesh : checked.stages())
+    report.setup.meshes.push_back(mesh.ToString());
   absl::Status status = PlanChecker(options, report).Check(checked);
   if (absl::IsResourceExhausted(status)) {
     status = TooLarge(status.message(),

@@ -28,7 +28,7 @@ struct Extent {
   std::vector<DistAttr> cuts;  // Each of one dim.
   // It lies outside an interleaved factor, whose blocks count what a rank
   // holds.
-  std::vector<AxisList> counted;
+  std::vector<std::pair<AxisList, Mesh>> counted;
   std::vector<int> sites;
   std::vector<int> sectioned;  // The extents of which it is a section.
   bool has_sections = false;
@@ -55,8 +55,15 @@ void AddOnce(std::vector<T>& items, const T& item) {
 
 class Resizer {
  public:
-  Resizer(const Program& program, const Mesh& mesh)
-      : program_(program), mesh_(mesh) {
+  Resizer(const Program& program, const Pipeline& smaller)
+      : program_(program),
+        smaller_(smaller),
+        turns_(*Mesh::Create({smaller.microbatches})) {
+    for (const Mesh& mesh : program.Stages()) {
+      const Mesh& now = smaller.stages[meshes_.size()];
+      meshes_.emplace(mesh, now);
+      most_devices_ = std::max(most_devices_, now.num_devices());
+    }
     AddExtents();
     FindSlots();
     JoinExtents();
@@ -70,17 +77,20 @@ class Resizer {
       SW_RETURN_IF_ERROR(CheckInterrupt());
       if (sizes_.Root(id) == id && !extents_[id].follows) Lessen(id);
     }
-    Program resized{.mesh = mesh_,
+    Program resized{.mesh = Now(program_.mesh),
+                    .pipeline = smaller_,
                     .inputs = program_.inputs,
                     .outputs = program_.outputs,
                     .facts = program_.facts};
+    if (smaller_.stages.size() == 1) resized.pipeline.stages.clear();
     for (int slot = 0; slot < std::ssize(program_.slots); ++slot) {
-      const auto& [tensor, given] = program_.slots[slot];
-      resized.slots.push_back({tensor, SpecOf(slot)});
+      const auto& [tensor, given, across] = program_.slots[slot];
+      resized.slots.push_back({tensor, SpecOf(slot), across});
       for (int d = 0; d < given.num_dims(); ++d) {
         if (KeepsItsCuts(sizes_.Root(first_dim_[slot] + d))) continue;
         return Invalid("no size of dim ", d, " of ", Printable(tensor),
-                       " is split on mesh ", mesh_.ToString(), " as it was");
+                       " is split on mesh ", Now(given.mesh()).ToString(),
+                       " as it was");
       }
     }
     for (int site = 0; site < std::ssize(program_.sites); ++site) {
@@ -169,7 +179,9 @@ class Resizer {
     }
     ForEachDeclaredDim([&](int site, int tensor, int d, int id) {
       const Dim& dim = DeclarationOf(site).tensors[tensor].dims[d];
-      if (const int slot = calls_[site].slots[tensor]; slot != kAbsent)
+      if (const int slot = calls_[site].slots[tensor];
+          slot != kAbsent &&
+          sizes_.given(id) == sizes_.given(first_dim_[slot] + d))
         sizes_.Join(id, first_dim_[slot] + d);
       if (!IsSummary(site, tensor, d) && IsOneFactor(site, dim))
         sizes_.Join(calls_[site].first_factor + dim.label(), id);
@@ -266,7 +278,8 @@ class Resizer {
 
   Strategy StrategyNow(int site) {
     Strategy strategy = program_.sites[site].strategy;
-    for (int axis = 0; axis < mesh_.num_axes(); ++axis) {
+    for (int axis = 0; axis < program_.sites[site].space->mesh().num_axes();
+         ++axis) {
       const int factor =
           program_.sites[site].space->ChoiceOf(strategy, axis).factor;
       strategy.blocks[axis] =
@@ -333,7 +346,8 @@ class Resizer {
     const Dim& dim = DeclarationOf(index).tensors[tensor].dims[d];
     if (IsSummary(index, tensor, d)) {
       sizes_[id] =
-          dim.size * mesh_.Count(site.space->PartAxes(site.strategy, tensor));
+          dim.size * Now(site.space->mesh())
+                         .Count(site.space->PartAxes(site.strategy, tensor));
       ExtentOf(id).follows = true;
       return;
     }
@@ -348,7 +362,8 @@ class Resizer {
       product.parts.emplace_back(part, 1);
       product.rest /= std::max<int64_t>(sizes_.given(part), 1);
       if (!is_plain && factor != dim.factors().back())
-        AddOnce(ExtentOf(part).counted, site.strategy.orders[factor]);
+        AddOnce(ExtentOf(part).counted,
+                {site.strategy.orders[factor], site.space->mesh()});
     }
     ExtentOf(id).follows = true;
     sizes_.Require(std::move(product));
@@ -356,7 +371,8 @@ class Resizer {
 
   // The mesh that takes the place of `mesh`.
   const Mesh& Now(const Mesh& mesh) const {
-    return mesh == program_.mesh ? mesh_ : mesh;
+    const auto found = meshes_.find(mesh);
+    return found != meshes_.end() ? found->second : mesh;
   }
 
   // Whether its blocks still fit, the same axis is the first to cut it
@@ -378,9 +394,9 @@ class Resizer {
              (!absl::c_linear_search(now.lengths, 0) ||
               absl::c_linear_search(was.lengths, 0));
     };
-    const auto counts_alike = [&](AxisList axes) {
-      return ShardRange(size, axes, mesh_, 0).size ==
-             ShardRange(given, axes, program_.mesh, 0).size;
+    const auto counts_alike = [&](const std::pair<AxisList, Mesh>& cut) {
+      return ShardRange(size, cut.first, Now(cut.second), 0).size ==
+             ShardRange(given, cut.first, cut.second, 0).size;
     };
     return size >= extent.least && absl::c_all_of(extent.cuts, keeps) &&
            absl::c_all_of(extent.counted, counts_alike);
@@ -405,7 +421,7 @@ class Resizer {
     const int64_t first =
         std::max<int64_t>({std::min(now, kLeastSize), extents_[id].least, 2});
     // Twice the devices, less one, is uneven and starves nobody.
-    int64_t last = 4 * int64_t{mesh_.num_devices()} + 256;
+    int64_t last = 4 * int64_t{most_devices_} + 256;
     int64_t blocks = 1;
     for (const DistAttr& cut : extents_[id].cuts) {
       for (const Blocks one : cut.layout().blocks)
@@ -459,7 +475,7 @@ class Resizer {
     }
   }
 
-  // The call's declaration, with the present sizes and windows.
+  // The declaration of the batch's call, with the present sizes and windows.
   Declaration Wanted(int site) {
     const Call& call = calls_[site];
     Declaration wanted = DeclarationOf(site);
@@ -476,12 +492,17 @@ class Resizer {
         }
         ++extent;
       }
+      const Across across =
+          program_.sites[site].space->UsedAcross(static_cast<int>(id));
+      if (across.dim >= 0)
+        wanted.tensors[id].dims[across.dim].size *= smaller_.microbatches;
     }
     return wanted;
   }
 
   Attrs AttrsNow(int site) {
-    const OpCall& before = program_.sites[site].space->call();
+    const StrategySpace& space = *program_.sites[site].space;
+    const OpCall& before = space.whole().call();
     const OpDef& op = *before.op;
     const Call& call = calls_[site];
     Attrs attrs = before.attrs;
@@ -498,8 +519,10 @@ class Resizer {
       const int id =
           before.declaration.outputs[OutputShapedBy(op, op.attrs[i])];
       if (id == kAbsent) continue;
-      const Shape shape = ShapeNow(call.first_dims[id],
-                                   before.declaration.tensors[id].dims.size());
+      const Shape shape = space.UsedAcross(id).Whole(
+          ShapeNow(call.first_dims[id],
+                   before.declaration.tensors[id].dims.size()),
+          smaller_.microbatches);
       list->assign(shape.begin(), shape.end());
     }
     if (op.resize) op.resize(Wanted(site), before, attrs);
@@ -508,7 +531,7 @@ class Resizer {
 
   // Indices that are worked out, as positions are, may need all that they had.
   bool KeepsItsRanges(int site, const OpCall& now) const {
-    const OpCall& before = program_.sites[site].space->call();
+    const OpCall& before = program_.sites[site].space->whole().call();
     if (calls_[site].computed_inputs.empty()) return true;
     const absl::StatusOr<const Reference*> found = FindReference(now.op->name);
     if (!found.ok() || !(*found)->domain) return true;
@@ -527,15 +550,29 @@ class Resizer {
     const OpDef& op = *before.call().op;
     const std::vector<int>& firsts = calls_[index].first_dims;
     Specs inputs(site.inputs.size());
+    const Mesh& mesh = Now(before.mesh());
     for (size_t i = 0; i < inputs.size(); ++i) {
-      if (site.inputs[i] != kAbsent) inputs[i] = SpecOf(site.inputs[i]);
+      if (site.inputs[i] == kAbsent) continue;
+      const TensorSpec spec = SpecOf(site.inputs[i]);
+      inputs[i] = {program_.slots[site.inputs[i]].across.Whole(
+                       spec.shape(), smaller_.microbatches),
+                   spec.dtype(), spec.dist_attr()};
     }
     SW_ASSIGN_OR_RETURN(OpCall call,
-                        Declare(op, inputs, AttrsNow(index), mesh_));
+                        Declare(op, inputs, AttrsNow(index), mesh));
     bool same = call.declaration.tensors.size() == firsts.size() &&
                 KeepsItsRanges(index, call);
+    if (before.is_portion()) call.mesh = turns_;
     SW_ASSIGN_OR_RETURN(StrategySpace space,
                         StrategySpace::CreateForIds(std::move(call)));
+    if (before.is_portion()) {
+      SW_ASSIGN_OR_RETURN(Strategy across,
+                          space.Parse(before.whole().Id(before.across())));
+      SW_ASSIGN_OR_RETURN(
+          space, StrategySpace::Portion(
+                     std::make_shared<const StrategySpace>(std::move(space)),
+                     std::move(across), mesh));
+    }
     SW_ASSIGN_OR_RETURN(site.strategy,
                         space.Parse(before.Id(StrategyNow(index))));
     const auto alike = [&](int id, const Layout& now, const Layout& was) {
@@ -544,7 +581,8 @@ class Resizer {
                  was.blocked - was.WithoutWindows().blocked;
     };
     for (int id = 0; same && id < std::ssize(firsts); ++id) {
-      same = alike(id, space.Made(site.strategy, id), before.Made(old, id)) &&
+      same = space.MadeAcross(id) == before.MadeAcross(id) &&
+             alike(id, space.Made(site.strategy, id), before.Made(old, id)) &&
              alike(id, space.Read(site.strategy, id), before.Read(old, id)) &&
              space.ShapeOf(site.strategy, id) ==
                  ShapeNow(firsts[id],
@@ -556,7 +594,10 @@ class Resizer {
   }
 
   const Program& program_;
-  const Mesh& mesh_;
+  const Pipeline& smaller_;
+  const Mesh turns_;  // It has a rank for each micro-batch.
+  absl::flat_hash_map<Mesh, Mesh> meshes_;
+  int most_devices_ = 1;
   // One for each dim of each slot, each factor and dim of each call, and each
   // section and gap.
   SizeEquations sizes_;
@@ -569,8 +610,9 @@ class Resizer {
 
 }  // namespace
 
-absl::StatusOr<Program> Resize(const Program& program, const Mesh& mesh) {
-  return Resizer(program, mesh).Run();
+absl::StatusOr<Program> Resize(const Program& program,
+                               const Pipeline& smaller) {
+  return Resizer(program, smaller).Run();
 }
 
 }  // namespace shardwise

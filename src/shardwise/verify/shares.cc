@@ -35,7 +35,7 @@ class Sharing {
   }
 
   // Writes the shares of `value` for each position.
-  void ShareOut(double value, bool is_rare, Random& random,
+  void ShareOut(double value, bool is_rare, bool lone_nans, Random& random,
                 std::vector<double>& shares) const {
     const auto owner = static_cast<int>(random.Below(positions_));
     const auto other = [&](int i) -> double& {
@@ -45,7 +45,13 @@ class Sharing {
     const int others = positions_ - 1;
     std::ranges::fill(shares, value);
     if (!std::isfinite(value)) {
-      for (int i = 0; i < others && reduce_ == Reduce::kProd; ++i) other(i) = 1;
+      // One term is enough to spoil a sum or a product, and hides the others.
+      const bool spoils = reduce_ == Reduce::kProd ||
+                          (reduce_ <= Reduce::kAvg && std::isnan(value));
+      for (int i = 0; i < others && spoils; ++i) other(i) = 1;
+      for (int i = 0; i < others && lone_nans && !spoils && std::isnan(value);
+           ++i)
+        other(i) = reduce_ == Reduce::kMax ? 4 : -4;
       return;
     }
     double size = is_whole_ || value == 0 ? 1 : TwoTo(std::ilogb(value));
@@ -115,7 +121,7 @@ double ShareExcess(const TensorSpec& spec) {
 absl::StatusOr<std::vector<Array>> DrawShares(const TensorSpec& spec,
                                               const Values& values,
                                               bool integers, bool wide,
-                                              Random& random) {
+                                              Random& random, bool lone_nans) {
   const Sharing sharing(spec, integers);
   const int positions = sharing.positions();
   const size_t size = values.data.size();
@@ -130,7 +136,7 @@ absl::StatusOr<std::vector<Array>> DrawShares(const TensorSpec& spec,
       const double value = values.data[i];
       sharing.ShareOut(
           value, (value == 0 ? zeros : std::ssize(values.data) - zeros) == 1,
-          random, shares);
+          lone_nans, random, shares);
       for (size_t p = 0; p < shares.size(); ++p)
         all[p * size + i] =
             wraps ? Wrapped(spec.dtype(), shares[p]) : shares[p];
@@ -151,7 +157,8 @@ absl::StatusOr<std::vector<Array>> DrawShares(const TensorSpec& spec,
 absl::StatusOr<ShardedInputs> ShardedInputs::Draw(const Specs& specs,
                                                   const ValueList& values,
                                                   bool integers, bool wide,
-                                                  Random& random) {
+                                                  Random& random,
+                                                  bool lone_nans) {
   ShardedInputs inputs;
   inputs.specs_.resize(specs.size());
   inputs.shares_.resize(specs.size());
@@ -161,8 +168,8 @@ absl::StatusOr<ShardedInputs> ShardedInputs::Draw(const Specs& specs,
     const auto& drawn = values[i];
     if (!drawn) continue;
     inputs.specs_[i] = &*spec;
-    SW_ASSIGN_OR_RETURN(inputs.shares_[i],
-                        DrawShares(*spec, *drawn, integers, wide, random));
+    SW_ASSIGN_OR_RETURN(inputs.shares_[i], DrawShares(*spec, *drawn, integers,
+                                                      wide, random, lone_nans));
   }
   return inputs;
 }

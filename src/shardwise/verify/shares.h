@@ -20,11 +20,13 @@ double ShareExcess(const TensorSpec& spec);
 
 // One global array for each position along the partial axes of `spec`. They are
 // unequal, of mixed sign, and reduce to exactly `values`. For max and min any
-// one position holds the extreme. With `wide`, floats are float64.
+// one position holds the extreme. With `wide`, floats are float64. With
+// `lone_nans`, only one position holds the NaN of a max or min.
 absl::StatusOr<std::vector<Array>> DrawShares(const TensorSpec& spec,
                                               const Values& values,
                                               bool integers, bool wide,
-                                              Random& random);
+                                              Random& random,
+                                              bool lone_nans = false);
 
 class ShardedInputs {
  public:
@@ -32,7 +34,8 @@ class ShardedInputs {
   static absl::StatusOr<ShardedInputs> Draw(const Specs& specs,
                                             const ValueList& values,
                                             bool integers, bool wide,
-                                            Random& random);
+                                            Random& random,
+                                            bool lone_nans = false);
   absl::StatusOr<Array> operator()(size_t input, int rank) const;
 
  private:

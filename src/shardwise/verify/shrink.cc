@@ -18,13 +18,15 @@ namespace {
 constexpr double kSmallBytes = 0x1p28;
 constexpr double kSmallLoops = 0x1p28;
 constexpr size_t kMaxNamedTensors = 4;
+constexpr int kMostMicrobatches = 2;
 
 // Every rank's shards at their peak, and every tensor twice in float64.
 double Weight(const Program& program) {
   double bytes =
-      static_cast<double>(program.MemoryBytes()) * program.mesh.num_devices();
-  for (const Slot& slot : program.slots) {
-    bytes += 16 * static_cast<double>(NumElements(slot.spec.shape()));
+      static_cast<double>(program.MemoryBytes()) * Places(program).size();
+  for (const auto& [tensor, spec, across] : program.slots) {
+    bytes += 16 * static_cast<double>(NumElements(spec.shape())) *
+             (across.varies() ? program.pipeline.microbatches : 1);
   }
   return bytes;
 }
@@ -32,7 +34,7 @@ double Weight(const Program& program) {
 bool IsSmall(const Program& program) {
   double points = 0;
   for (const Site& site : program.sites) {
-    points += LoopPoints(site.space->declaration());
+    points += LoopPoints(site.space->whole().declaration());
   }
   return points <= kSmallLoops && Weight(program) <= kSmallBytes &&
          CheckRanks(program).ok();
@@ -47,24 +49,34 @@ constexpr AxisSizes kShorterAxes[] = {
     {2, 4, 8, 16, 32, 64, 128, 256},  {2, 3, 5, 7, 11, 13, 17, 19},
     {2, 2, 2, 2, 2, 2, 2, 2}};
 
-// `mesh`, then ever smaller ones.
-std::vector<Mesh> MeshesFor(const Mesh& mesh, bool may_drop_devices) {
-  std::vector<Mesh> meshes = {mesh};
-  if (!may_drop_devices) return meshes;
-  std::set<int64_t> distinct(mesh.shape().begin(), mesh.shape().end());
-  distinct.erase(1);
+// With the program's meshes, and then with ever smaller ones.
+std::vector<Pipeline> PipelinesFor(const Program& program,
+                                   bool may_drop_devices) {
+  std::vector<Pipeline> all = {
+      {program.Stages(), program.pipeline.chunks,
+       std::min(program.pipeline.microbatches, kMostMicrobatches)}};
   for (const AxisSizes& shorter : kShorterAxes) {
-    std::vector<int64_t> shape = mesh.shape();
-    for (int64_t& size : shape) {
-      size = std::min(
-          size,
-          shorter[std::distance(distinct.begin(), distinct.lower_bound(size))]);
+    if (!may_drop_devices) break;
+    Pipeline smaller = all[0];
+    int64_t devices = 0;
+    bool is_new = false;
+    for (size_t s = 0; s < smaller.stages.size(); ++s) {
+      Mesh& mesh = smaller.stages[s];
+      std::vector<int64_t> shape = mesh.shape();
+      std::set<int64_t> distinct(shape.begin(), shape.end());
+      distinct.erase(1);
+      for (int64_t& size : shape) {
+        size =
+            std::min(size, shorter[std::distance(distinct.begin(),
+                                                 distinct.lower_bound(size))]);
+      }
+      is_new |= shape != mesh.shape() && shape != all.back().stages[s].shape();
+      mesh = Mesh::Create(shape, mesh.names())->From(devices);
+      devices += mesh.num_devices();
     }
-    if (shape != mesh.shape() && shape != meshes.back().shape()) {
-      meshes.push_back(*Mesh::Create(shape, mesh.names()));
-    }
+    if (is_new) all.push_back(std::move(smaller));
   }
-  return meshes;
+  return all;
 }
 
 Step Resized(Step step, const Program& program, bool same_mesh) {
@@ -75,35 +87,37 @@ Step Resized(Step step, const Program& program, bool same_mesh) {
     return step;
   }
   step.source = program.slots[step.reads[0]].spec;
+  const Mesh& mesh = step.source.mesh();
   // Which shards coincide depends on the sizes of the axes.
   if (step.source.layout().HasWindows() || step.target.layout().HasWindows()) {
-    step.kind =
-        Router(step.source.shape(), step.source.dtype(), program.mesh, nullptr)
-            .Moves(step.source.layout(), step.target.layout())[0]
-            .kind;
+    step.kind = Router(step.source.shape(), step.source.dtype(), mesh, nullptr)
+                    .Moves(step.source.layout(), step.target.layout())[0]
+                    .kind;
   } else if (!same_mesh && Communicates(step.kind) &&
-             step.kind != StepKind::kDispatch) {
-    const AxisSet wide = program.mesh.wide_axes();
-    step.axes = SpannedAxes(step.source.shape(), program.mesh,
-                            step.source.layout().Only(wide),
-                            step.target.layout().Only(wide));
+             step.kind != StepKind::kDispatch &&
+             step.kind != StepKind::kTransfer) {
+    const AxisSet wide = mesh.wide_axes();
+    step.axes =
+        SpannedAxes(step.source.shape(), mesh, step.source.layout().Only(wide),
+                    step.target.layout().Only(wide));
     if (step.kind == StepKind::kPermute) step.kind = StepKind::kExchange;
   }
   step.comm_bytes = BytesOf(step, program);
   return step;
 }
 
-absl::StatusOr<Plan> OnMesh(const Plan& plan, const Mesh& mesh) {
-  SW_ASSIGN_OR_RETURN(Program program, Resize(plan.source().program(), mesh));
-  for (const Step& step : plan.steps()) {
-    program.steps.push_back(Resized(step, program, mesh == plan.mesh()));
-  }
+absl::StatusOr<Plan> Within(const Plan& plan, const Pipeline& smaller) {
+  SW_ASSIGN_OR_RETURN(Program program,
+                      Resize(plan.source().program(), smaller));
+  const bool same_meshes = smaller.stages == plan.stages();
+  for (const Step& step : plan.steps())
+    program.steps.push_back(Resized(step, program, same_meshes));
   PlanSource::Summary summary = plan.source().summary();
   summary.cost.reset();
   const auto resize = [&](Specs& specs, const std::vector<int>& slots) {
     for (size_t i = 0; i < specs.size(); ++i) {
       std::optional<TensorSpec>& spec = specs[i];
-      if (spec) spec = program.slots[slots[i]].spec;
+      if (spec) spec = program.BatchSpec(slots[i]);
     }
   };
   resize(summary.given.specs, program.inputs);
@@ -128,6 +142,10 @@ std::vector<std::string> Changes(const Plan& before, const Plan& after) {
     changes.push_back(absl::StrCat("mesh ", before.mesh().ToString(), " to ",
                                    after.mesh().ToString()));
   }
+  if (before.microbatches() != after.microbatches()) {
+    changes.push_back(absl::StrCat(before.microbatches(), " micro-batches to ",
+                                   after.microbatches()));
+  }
   const auto add = [&](const Operands& large, const Operands& small) {
     for (size_t i = 0; i < large.size(); ++i) {
       const std::optional<TensorSpec>& from = large[i];
@@ -148,12 +166,16 @@ std::vector<std::string> Changes(const Plan& before, const Plan& after) {
 absl::StatusOr<std::optional<Shrunk>> Shrink(const Plan& plan,
                                              bool may_drop_devices) {
   Plan best = plan;
-  may_drop_devices &= Places(plan.source().program()).has_one_mesh();
-  for (const Mesh& mesh : MeshesFor(plan.mesh(), may_drop_devices)) {
+  const Program& program = plan.source().program();
+  may_drop_devices &=
+      Places(program).has_one_mesh() || !program.pipeline.stages.empty();
+  for (const Pipeline& pipeline : PipelinesFor(program, may_drop_devices)) {
     const Program& so_far = best.source().program();
     if (IsSmall(so_far)) break;
-    if (mesh.num_devices() > kMaxExecutedDevices) continue;
-    absl::StatusOr<Plan> smaller = OnMesh(plan, mesh);
+    int64_t devices = 0;
+    for (const Mesh& mesh : pipeline.stages) devices += mesh.num_devices();
+    if (devices > kMaxExecutedDevices) continue;
+    absl::StatusOr<Plan> smaller = Within(plan, pipeline);
     if (absl::IsCancelled(smaller.status())) return smaller.status();
     if (smaller.ok() &&
         (!CheckRanks(so_far).ok() ||

@@ -7,9 +7,12 @@
 
 namespace shardwise {
 
+namespace {
+
 // It goes by the layouts of the operands, and shares no code with the mover.
-int64_t RoutedBytes(const Program& program, const Step& step,
-                    const Values& ids) {
+// `rows` are those of `ids` that the micro-batch has.
+int64_t RoutedOnce(const Program& program, const Step& step, const Values& ids,
+                   const Indices& rows) {
   const Site& site = program.sites[step.site];
   const Declaration& declaration = site.space->declaration();
   const int stacked = static_cast<int>(
@@ -23,17 +26,18 @@ int64_t RoutedBytes(const Program& program, const Step& step,
   const TensorSpec& read = program.slots[step.reads[1]].spec;
   const bool returns = !step.sends_rows();
   const TensorSpec& home = returns ? step.target : step.source;
-  std::vector<int64_t> received(program.mesh.num_devices());
+  std::vector<int64_t> received(home.mesh().num_devices());
   for (int server = 0; server < std::ssize(received); ++server) {
     const Indices served = targets.LocalRanges(server)[0];
     const Indices columns = read.LocalRanges(server)[1];
-    for (const int owner : program.mesh.Group(server, step.axes)) {
+    for (const int owner : home.mesh().Group(server, step.axes)) {
       const Region region = home.LocalRanges(owner);
       for (int64_t i = 0; owner != server && i < region[0].size(); ++i) {
         bool goes = false;
         for (int64_t j = 0; j < columns.size(); ++j) {
           const auto id = static_cast<int64_t>(
-              ids.data[region[0].At(i) * ids.shape[1] + columns.At(j)]);
+              ids.data[rows.At(region[0].At(i)) * ids.shape[1] +
+                       columns.At(j)]);
           goes |= served.CountCommon(Indices(Range{id, 1})) > 0;
         }
         if (goes)
@@ -43,6 +47,21 @@ int64_t RoutedBytes(const Program& program, const Step& step,
     }
   }
   return std::ranges::max(received);
+}
+
+}  // namespace
+
+int64_t RoutedBytes(const Program& program, const Step& step,
+                    const Values& ids) {
+  const Layout across =
+      program.slots[step.reads[1]].across.Over(Layout::Replicated(2), 0);
+  const Mesh turns = *Mesh::Create({program.Repeats(step)});
+  int64_t bytes = 0;
+  for (int turn = 0; turn < turns.num_devices(); ++turn) {
+    bytes += RoutedOnce(program, step, ids,
+                        ShardRegion(ids.shape, across, turns, turn)[0]);
+  }
+  return bytes;
 }
 
 std::optional<Failure> CheckTraffic(const Execution& execution,

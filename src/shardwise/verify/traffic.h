@@ -8,7 +8,8 @@
 
 namespace shardwise {
 
-// The largest receipt in a dispatch step, from the whole tensor of ids.
+// The largest receipt in a dispatch step, added up over the micro-batches, from
+// the whole tensor of ids.
 int64_t RoutedBytes(const Program& program, const Step& step,
                     const Values& ids);
 

@@ -206,12 +206,19 @@ absl::StatusOr<Trial> Trial::Draw(const Oracle& oracle, const Specs& inputs,
     // The first draw's saved tensors are arbitrary, so that nothing cancels.
     if (oracle.prepare &&
         (recipe.style != Recipe::kPlain || recipe.level != 0)) {
-      oracle.prepare(trial.inputs_);
-      for (const size_t i : trial.floats_) {
+      const auto coarsen = [&](size_t i, size_t like) {
         auto& values = trial.inputs_[i];
-        if (const auto& spec = inputs[i]; spec && values)
+        const auto& own = inputs[i];
+        const auto& spec = inputs[like];
+        if (own && spec && values && own->dtype() == spec->dtype())
           Coarsen(*spec, *values);
+      };
+      // A saved maximum must not be rounded to below the element that it is.
+      for (const size_t i : trial.floats_) {
+        for (const size_t like : trial.floats_) coarsen(i, like);
       }
+      oracle.prepare(trial.inputs_);
+      for (const size_t i : trial.floats_) coarsen(i, i);
     }
     SW_RETURN_IF_ERROR(trial.Evaluate());
     if (!is_narrow || level <= 1 ||

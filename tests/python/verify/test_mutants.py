@@ -12,22 +12,29 @@ from collections import Counter, defaultdict
 import pytest
 
 import shardwise as sw
+from effort import THOROUGH
 from op_calls import calls_of, plan_of
-from op_table import OPS, WITHOUT_INPUTS
+from op_table import ALIKE, COSTLY, OPS, WITHOUT_INPUTS
 from shard_oracle import Oracle, present
 
 EFFORT = int(os.environ.get("SHARDWISE_MUTANTS", 1))
 DTYPES = ["float32", "bfloat16"]
 # The ranks, the sizes of `op_calls.table`, the claims of each kind for a call, and seeds for each.
 SCALES = {
-    "small": (3, (5, 7, 11), 2, 2),
+    "small": (3, (5, 7, 11), 2, 1 + THOROUGH),
     "model": (2, (2, 4096, 32000), 1, 1),
 }
 # Some of their strategies need offsets or global sizes, and so are wrong as claims.
 WITH_OFFSETS = {"mean", "embedding", "rope", "attention", "cross_entropy", "dropout", "one_hot"}
 WITH_OFFSETS |= {"tile", "pad", "roll", "tril", "triu", "cumsum", "topk", "gather", "index_select"}
 WITH_OFFSETS |= {"take_along_axis", "put_along_axis", "scatter", "index_put"}
-WITH_OFFSETS |= {"experts", "moe_gate_dispatch", "moe_combine"}
+WITH_OFFSETS |= {"experts", "moe_gate_dispatch", "moe_combine", "bernoulli", "fused_dropout_add"}
+WITH_OFFSETS |= {"flashmask_attention", "gather_nd", "scatter_nd_add", "tril_triu", "c_embedding"}
+WITH_OFFSETS |= {"group_norm", "label_smooth", "numel", "roi_align", "cummax", "cummin"}
+WITH_OFFSETS |= {"c_softmax_with_multi_label_cross_entropy"}
+# Zeros are right in nearly any layout.
+ZEROS = {f"{op}_grad" for op in ["floor_divide", "trunc_divide", "ceil", "floor", "round", "trunc"]}
+ZEROS |= {"sign_grad", "fill_grad", "empty_like"}
 STRATEGY, INNER = "a strategy", "drop the inner reductions"
 
 
@@ -137,8 +144,21 @@ class Call:
                 yield kind, changed(claim, wrong, None), False
 
 
-@pytest.mark.parametrize("scale", SCALES)
-@pytest.mark.parametrize("op", [op for op in OPS if op not in WITHOUT_INPUTS])
+# At a model's size these take long, or hide no more than the ops that they resemble.
+SMALL_ONLY = {
+    *ALIKE,
+    *COSTLY,
+    *(op for op in OPS if op.startswith(("instance_", "group_", "batch_"))),
+}
+CASES = [
+    (op, scale)
+    for op in OPS
+    for scale in SCALES
+    if op not in WITHOUT_INPUTS and (scale == "small" or op not in SMALL_ONLY or THOROUGH)
+]
+
+
+@pytest.mark.parametrize(("op", "scale"), CASES)
 def test_right_claims_pass_and_their_wrong_mutants_fail(op, scale):
     ranks, sizes, count, seeds = SCALES[scale]
     rng = random.Random(f"{op} {scale}")
@@ -161,5 +181,4 @@ def test_right_claims_pass_and_their_wrong_mutants_fail(op, scale):
                         )
     assert not misjudged, "\n".join(misjudged)
     assert reached["bfloat16", True] >= count, reached
-    # A gradient of zero is right in nearly any layout.
-    assert reached["bfloat16", False] > 0 or op == "floor_divide_grad", reached
+    assert reached["bfloat16", False] > 0 or op in ZEROS, reached
