@@ -12,7 +12,7 @@ from scipy import optimize, sparse
 
 import shardwise as sw
 
-EXPOSED, COMPUTE, HIDDEN, FIRST_PEAK = range(4)
+EXPOSED = 0  # The first term. Times that overlap follow it, and then the peaks of memory.
 STATES = 3
 
 
@@ -24,14 +24,14 @@ class Program:
     def __init__(self, problem: Any) -> None:
         self.problem = problem
         numbers = problem.numbers()
-        self.width, self.height = 1, numbers["terms"]  # Column 0 is the longer of two times.
+        self.width, self.height = 1, numbers["terms"]  # Column 0 is the longest time.
         self.entries: list[tuple[Any, Any, Any]] = []
         self.arrays: dict[int, Any] = {}
         self.values = [self.add_variable(*variable) for variable in numbers["variables"]]
         self.binaries, self.choices = self.width, self.height
         for link in numbers["links"]:
             self.add_link(*link)
-        self.terms = numbers["terms"]
+        self.times, self.terms = numbers["times"], numbers["terms"]
 
     def array(self, shared: list[float]) -> Any:
         if id(shared) not in self.arrays:
@@ -88,16 +88,17 @@ class Program:
         """`unit` is about a step's seconds. None if it finds no plan."""
         rows, columns, amounts = map(np.concatenate, zip(*self.entries, strict=True))
         units = np.ones(self.height)
-        units[:FIRST_PEAK], units[FIRST_PEAK : self.terms] = unit / 1e3, memory / 1e3
+        units[: self.times], units[self.times : self.terms] = unit / 1e3, memory / 1e3
         amounts = amounts / units[rows]
         exposed = rows == EXPOSED
         costs = np.bincount(columns[exposed], amounts[exposed], self.width)
         costs[0] = 1
         shape = (self.height, self.width)
         matrix = sparse.csr_array((amounts, (rows, columns)), shape)
-        matrix -= sparse.csr_array(([1, 1], ([COMPUTE, HIDDEN], [0, 0])), shape)
+        overlapping = np.arange(1, self.times)
+        matrix -= sparse.csr_array((overlapping * 0 + 1, (overlapping, overlapping * 0)), shape)
         low, high = np.zeros((2, self.height))
-        low[: self.terms], high[EXPOSED], high[FIRST_PEAK : self.terms] = -np.inf, np.inf, 1e3
+        low[: self.terms], high[EXPOSED], high[self.times : self.terms] = -np.inf, np.inf, 1e3
         low[self.terms : self.choices] = high[self.terms : self.choices] = 1
         is_binary = np.arange(self.width) < self.binaries
         is_binary[0] = False

@@ -1,8 +1,9 @@
-"""The time, memory and gap of autoshard for Llama-3 on H100s, and HiGHS on the same problems."""
+"""The time, memory and gap of autoshard for real models, and HiGHS on the same problems."""
 
 import json
 import multiprocessing
 import resource
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -15,7 +16,8 @@ from measure import figure, parser, row, table
 
 import shardwise as sw
 
-CONFIG = Path(__file__).resolve().parent.parent / "examples/configs/llama3_8b.json"
+EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
+CONFIG = EXAMPLES / "configs/llama3_8b.json"
 SEQ = 8192
 LARGE = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
 # HiGHS gets this many times what autoshard took, and this much memory.
@@ -36,12 +38,14 @@ def peak_mb() -> float:
     return int(status.partition("VmHWM:")[2].split()[0]) / 1e3
 
 
-def by_us(path: Path, mesh: list[int] | None, cluster: sw.Cluster) -> tuple[Any, ...]:
+def by_us(
+    path: Path, mesh: list[int] | None, cluster: sw.Cluster, microbatches: int | None = None
+) -> tuple[Any, ...]:
     graph = sw.load(path).on(mesh and sw.Mesh(mesh))
     start = time.perf_counter()
-    plan = sw.autoshard(graph, cluster)
+    plan = sw.autoshard(graph, cluster, microbatches=microbatches)
     taken, step = time.perf_counter() - start, plan.estimate.seconds
-    return taken, peak_mb(), step, 1 - plan.lower_bound / step, plan.mesh.shape
+    return taken, peak_mb(), step, 1 - plan.lower_bound / step, arrangement(plan)
 
 
 def by_highs(
@@ -72,6 +76,33 @@ def text(mesh: Any) -> str:
     return "x".join(map(str, mesh))
 
 
+def arrangement(plan: sw.Plan) -> str:
+    counts = {"stages": len(plan.stages), "chunks": plan.chunks, "micro-batches": plan.microbatches}
+    return ", ".join([text(plan.mesh.shape), *(f"{n} {of}" for of, n in counts.items() if n > 1)])
+
+
+def median(name: str, batch: int, path: Path, mesh: list[int] | None, cluster: sw.Cluster) -> float:
+    taken, peak, step, gap, found = sorted(alone(by_us, path, mesh, cluster) for _ in "abc")[1]
+    where, cards = f"{'given' if mesh else 'found'} {found}", cluster.nodes * cluster.cards
+    row(name, batch, cards, where, *map(figure, (taken, peak, step)), f"{gap:.2%}")
+    return step
+
+
+def with_experts(folder: str) -> None:
+    sys.path.append(str(EXAMPLES))
+    from ernie_vl import Config, Ernie, Job, by_the_recipe
+
+    path = Path(folder, "experts.pb")
+    deepseek = EXAMPLES / "configs/deepseek_v3.json"
+    sw.save(sw.import_model(deepseek, batch=4096, seq=4096, dtype="bfloat16"), path)
+    median("DeepSeek-V3, sequences of 4,096", 4096, path, None, sw.Cluster("h100", nodes=256))
+    graph, node = Ernie(Config(), Job()).model(), sw.Cluster("p800")
+    sw.save(graph, path)
+    ours = median("ERNIE-4.5-VL-28B-A3B on P800s", Job().batch, path, None, node)
+    theirs = by_the_recipe(graph, node).estimate.seconds
+    print(f"\nERNIEKit's recipe takes {figure(theirs)} s a step, {theirs / ours:.2f} times ours.")
+
+
 def reach(folder: str) -> None:
     columns = ["model", "batch", "cards", "mesh", "seconds", "MB", "a step, s", "gap"]
     table(f"autoshard from an imported graph, with sequences of {SEQ:,}", *columns)
@@ -84,10 +115,8 @@ def reach(folder: str) -> None:
         ("8B with ten times the layers and memory", 320, 128, 8, [8, 8], 800e9),
     ]:
         path = imported(folder, layers, batch, name == "70B")
-        cluster = sw.Cluster("h100", nodes=nodes, memory=memory)
-        taken, peak, step, gap, shape = sorted(alone(by_us, path, mesh, cluster) for _ in "abc")[1]
-        where = f"{'given' if mesh else 'found'} {text(shape)}"
-        row(name, batch, 8 * nodes, where, *map(figure, (taken, peak, step)), f"{gap:.2%}")
+        median(name, batch, path, mesh, sw.Cluster("h100", nodes=nodes, memory=memory))
+    with_experts(folder)
 
 
 def beside_highs(folder: str, cases: list[tuple[int, int, list[int]]]) -> None:
@@ -96,7 +125,7 @@ def beside_highs(folder: str, cases: list[tuple[int, int, list[int]]]) -> None:
     cluster = sw.Cluster("h100", nodes=8)
     for layers, batch, mesh in cases:
         path = imported(folder, layers, batch, large=False)
-        taken, _, step, *_ = alone(by_us, path, mesh, cluster)
+        taken, _, step, *_ = alone(by_us, path, mesh, cluster, 1)
         theirs, found = alone(by_highs, path, mesh, cluster, step, PATIENCE * taken)
         times = [figure(theirs), figure(theirs / taken)] if theirs else ["", ""]
         row(layers, batch, text(mesh), figure(taken), *times, found)

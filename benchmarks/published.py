@@ -1,6 +1,7 @@
 """Estimates beside the published step times of GPT models on A100s, under Megatron's recipes.
 
-Each row of the file gives a step's seconds, or else the TFLOP/s of a card.
+Each row of the file gives a step's seconds, or else the TFLOP/s of a card. `microbatch`
+is the samples of one on a replica. Where that or `chunks` is blank, the planner chooses.
 """
 
 import csv
@@ -88,11 +89,17 @@ def compare(fields: dict[str, str]) -> tuple[float, float]:
     heads, h, layers, tp, gpus, batch = (
         int(fields[key]) for key in ("heads", "hidden", "layers", "tp", "gpus", "batch")
     )
-    mesh = sw.Mesh({"dp": gpus // tp, "tp": tp})
-    graph = Gpt(mesh, heads, h, fields["recompute"] == "selective").model(layers, batch)
-    # The runs cut their batches into micro-batches, so memory must not bind here.
-    cluster = sw.Cluster("a100", nodes=gpus // 8, memory=1e15)
-    plan = sw.autoshard(graph, cluster, recompute=RECOMPUTED[fields["recompute"]])
+    pp, chunks, samples = (int(fields.get(key) or 0) for key in ("pp", "chunks", "microbatch"))
+    dp = gpus // tp // (pp or 1)
+    model = Gpt(sw.Mesh({"dp": dp, "tp": tp}), heads, h, fields["recompute"] == "selective")
+    plan = sw.autoshard(
+        model.model(layers, batch),
+        sw.Cluster("a100", nodes=gpus // 8),
+        recompute=RECOMPUTED[fields["recompute"]],
+        stages=pp or 1,
+        chunks=chunks or None,
+        microbatches=batch // dp // samples if samples else None,
+    )
     if fields["seconds"]:
         return plan.estimate.seconds, float(fields["seconds"])
     flops = 96 * batch * SEQ * layers * h**2 * (1 + SEQ / 6 / h + VOCABULARY / 16 / layers / h)
@@ -101,18 +108,25 @@ def compare(fields: dict[str, str]) -> tuple[float, float]:
 
 def read_rows(path: Path = ROWS) -> list[dict[str, str]]:
     with path.open(newline="", encoding="utf-8-sig") as file:
-        return list(csv.DictReader(file))
+        reader = csv.DictReader(file, skipinitialspace=True)
+        if not {"hidden", "layers", "batch"} <= {*(reader.fieldnames or ())}:
+            raise SystemExit(f"{path}: the first line must be as in {ROWS.name}, with commas")
+        return [fields for fields in reader if any(fields.values())]
 
 
 if __name__ == "__main__":
     arguments = parser(__doc__)
     arguments.add_argument("file", nargs="?", type=Path, default=ROWS)
     args = arguments.parse_args()
-    shown = ["source", "hidden", "layers", "tp", "gpus", "batch", "recompute"]
+    shown = ["source", "hidden", "layers", "tp", "pp", "gpus", "batch", "recompute"]
     table("A step's seconds", *shown, "estimated", "published", "error")
-    errors = []
+    errors: dict[str, list[float]] = {}
     for fields in read_rows(args.file)[: 1 if args.quick else None]:
         ours, theirs = compare(fields)
-        errors.append(abs(ours / theirs - 1))
+        kind = "With" if int(fields.get("pp") or 1) > 1 else "Without"
+        errors.setdefault(kind, []).append(abs(ours / theirs - 1))
         row(*map(fields.get, shown), figure(ours), figure(theirs), f"{ours / theirs - 1:+.1%}")
-    print(f"\nThe mean error is {sum(errors) / len(errors):.1%}, and the worst {max(errors):.1%}.")
+    print()
+    for kind, own in errors.items():
+        mean = sum(own) / len(own)
+        print(f"{kind} stages, the mean error is {mean:.1%}, and the worst {max(own):.1%}.")

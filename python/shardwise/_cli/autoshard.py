@@ -14,6 +14,7 @@ EXAMPLES = """
 shardwise autoshard config.json --cluster h100 --nodes 8 --batch 128 --seq 8192
 shardwise autoshard graph.json --cluster cluster.json --mesh dp=2,tp=4 -o plan.html
 shardwise autoshard config.json --cluster a100 --memory 40e9 --recompute 'model.layers.*' --json
+shardwise autoshard config.json --cluster p800 --stages 2 --microbatches 4 --mesh tp=4
 """
 
 
@@ -21,6 +22,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     clusters.add_arguments(parser, "a model or a graph")
     parser.add_argument("-o", "--output", metavar="FILE", help="a page (.html), or the plan")
     parser.add_argument("--full", action="store_true", help="list every step")
+    parser.add_argument("--stages", type=int, metavar="N", help="with --mesh for each of them")
+    parser.add_argument("--chunks", type=int, metavar="N", help="the runs of layers on a stage")
     group = parser.add_mutually_exclusive_group()
     group.add_argument(
         "--recompute",
@@ -42,7 +45,13 @@ def run(args: argparse.Namespace) -> int:
     if not isinstance(graph, Graph):
         raise ValueError(f"{args.subject} is a plan already; give its model or graph")
     plan = autoshard(
-        graph, cluster, optimizer=optimizer, recompute=args.recompute or not args.no_recompute
+        graph,
+        cluster,
+        optimizer=optimizer,
+        recompute=args.recompute or not args.no_recompute,
+        stages=args.stages,
+        chunks=args.chunks,
+        microbatches=args.microbatches,
     )
     if args.output and is_page(args.output):
         write(_core.page(plan), args.output)

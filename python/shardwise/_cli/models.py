@@ -15,7 +15,7 @@ from .arguments import parse_mesh
 from .console import printable
 from .progress import Progress
 
-OPTIONS = ("batch", "seq", "layout", "stationary", "choices", "regather", "forward")
+OPTIONS = ("batch", "seq", "layout", "stationary", "choices", "regather", "forward", "microbatches")
 _MOST_CONFIG_BYTES = 1 << 22
 
 
@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="AXIS=KIND",
         help="keep the splits of weights or of activations along that axis",
     )
+    group.add_argument("--microbatches", type=int, metavar="N", help="cut the batch into so many")
     group.add_argument("--choices", metavar="FILE", help="a planner's strategies and layouts")
     for flag, meaning in [
         ("--regather", "gather weights anew for the backward pass"),
@@ -101,6 +102,7 @@ def _changes(args: argparse.Namespace) -> dict[str, Any]:
         "backward": False if args.forward else None,
         "regather": args.regather,
         "stationary": _pairs(args.stationary or [], "stationary", "tp=weights") or None,
+        "microbatches": args.microbatches,
         "strategies": choices.get("strategies"),
     }
 

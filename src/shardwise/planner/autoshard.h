@@ -15,6 +15,11 @@ struct AutoshardOptions {
   // Without one, it plans the forward pass.
   Optimizer optimizer = Optimizer::kAdamW;
   Recomputation recompute = {.where_it_pays = true};
+  // It searches those that are not given. With several stages, the graph's mesh
+  // is that of each.
+  std::optional<int> stages;
+  std::optional<int> chunks;
+  std::optional<int> microbatches;
 };
 
 // A named way of sharding, at its best: the fastest plan that fits, or failing
@@ -32,7 +37,8 @@ struct Planning {
   Cluster cluster;
   Optimizer optimizer = Optimizer::kAdamW;
   Estimate estimate;
-  double lower_bound = 0;  // In seconds, for the plan's mesh.
+  double lower_bound =
+      0;  // In seconds, for its meshes, cuts and micro-batches.
   double model_flops = 0;  // Of a step, on all the cards.
   std::vector<Alternative> alternatives;
 
@@ -42,7 +48,7 @@ struct Planning {
 // It chooses the mesh too, unless the graph has one. Annotations bind it, and
 // so do the graph's options `strict`, `stationary` and `strategies`.
 absl::StatusOr<Plan> Autoshard(const Graph& graph, const Cluster& cluster,
-                               const AutoshardOptions& options = {});
+                               const AutoshardOptions& given = {});
 
 // Null for a plan that Autoshard did not make.
 const Planning* PlanningOf(const Plan& plan);

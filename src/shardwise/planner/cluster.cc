@@ -112,26 +112,53 @@ absl::Status Cluster::Check() const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Fabric> Cluster::FabricOf(const Mesh& mesh) const {
+absl::StatusOr<std::vector<Fabric>> Cluster::FabricsOf(
+    const std::vector<Mesh>& stages) const {
   SW_RETURN_IF_ERROR(Check());
-  if (mesh.num_devices() != size()) {
-    return Invalid("mesh ", mesh.ToString(), " has ", mesh.num_devices(),
-                   " devices, but the cluster has ", size(), ": nodes=", nodes,
-                   " times cards=", cards);
+  std::vector<std::pair<int64_t, size_t>> owners;
+  for (size_t stage = 0; stage < stages.size(); ++stage) {
+    for (int rank = 0; rank < stages[stage].num_devices(); ++rank)
+      owners.emplace_back(stages[stage].process_id(rank), stage);
   }
-  Fabric fabric;
-  if (cards > 1) fabric.link_bandwidth = link_bandwidth * link_efficiency;
-  if (nodes > 1)
-    fabric.network_bandwidth = network_bandwidth * network_efficiency;
-  int room = static_cast<int>(cards);
-  for (int axis = mesh.num_axes(); axis-- > 0;) {
-    const int count = fabric.sizes[axis] = mesh.size(axis);
-    const int near = fabric.in_node[axis] = std::gcd(count, room);
-    room = near == count ? room / count : 1;
-    fabric.latencies[axis] = link_latency * std::log2(near) +
-                             network_latency * std::log2(1.0 * count / near);
+  if (std::ssize(owners) != size()) {
+    return Invalid(stages.size() == 1
+                       ? absl::StrCat("mesh ", stages[0].ToString(), " has ")
+                       : absl::StrCat("the ", stages.size(), " stages have "),
+                   owners.size(), " devices, but the cluster has ", size(),
+                   ": nodes=", nodes, " times cards=", cards);
   }
-  return fabric;
+  absl::c_sort(owners);
+  // By stage, then by node.
+  std::vector<std::map<int, int>> counts(stages.size());
+  for (int64_t card = 0; card < size(); ++card)
+    ++counts[owners[card].second][static_cast<int>(card / cards)];
+  std::vector<Fabric> fabrics(stages.size());
+  for (size_t stage = 0; stage < stages.size(); ++stage) {
+    Fabric& fabric = fabrics[stage];
+    if (cards > 1) fabric.link_bandwidth = link_bandwidth * link_efficiency;
+    if (nodes > 1)
+      fabric.network_bandwidth = network_bandwidth * network_efficiency;
+    if (counts[stage].size() == 1) fabric.node = counts[stage].begin()->first;
+    int room = 0;
+    for (const auto& [node, count] : counts[stage])
+      room = std::gcd(room, count);
+    for (int axis = stages[stage].num_axes(); axis-- > 0;) {
+      const int count = fabric.sizes[axis] = stages[stage].size(axis);
+      const int near = fabric.in_node[axis] = std::gcd(count, room);
+      room = near == count ? room / count : 1;
+      fabric.latencies[axis] = link_latency * std::log2(near) +
+                               network_latency * std::log2(1.0 * count / near);
+    }
+  }
+  return fabrics;
+}
+
+double Cluster::TransferSeconds(const Fabric& from, const Fabric& to,
+                                double bytes) const {
+  if (bytes <= 0) return 0;
+  return from.node >= 0 && from.node == to.node
+             ? link_latency + bytes / to.link_bandwidth
+             : network_latency + bytes / to.network_bandwidth;
 }
 
 std::string Cluster::ToString() const {

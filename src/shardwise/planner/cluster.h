@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "shardwise/reshard/cost_model.h"
@@ -28,8 +29,13 @@ struct Cluster {
 
   // Refuses, by name, a figure that is missing or makes no sense.
   absl::Status Check() const;
-  // Refuses a mesh of another size. The mesh's inner axes lie within a node.
-  absl::StatusOr<Fabric> FabricOf(const Mesh& mesh) const;
+  // One for each stage. Refuses meshes of another size in all. The cards go by
+  // process id, and a mesh's inner axes lie within a node.
+  absl::StatusOr<std::vector<Fabric>> FabricsOf(
+      const std::vector<Mesh>& stages) const;
+  // For a card that receives `bytes` from another stage.
+  double TransferSeconds(const Fabric& from, const Fabric& to,
+                         double bytes) const;
   int64_t size() const { return nodes * cards; }
   // `memory`, in whole bytes.
   int64_t Capacity() const {

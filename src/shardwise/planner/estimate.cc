@@ -1,6 +1,7 @@
 #include "shardwise/planner/estimate.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "absl/algorithm/container.h"
 #include "shardwise/base/arithmetic.h"
@@ -8,6 +9,7 @@
 #include "shardwise/infer/dispatch.h"
 #include "shardwise/infer/phrases.h"
 #include "shardwise/infer/plan_source.h"
+#include "shardwise/planner/footprints.h"
 #include "shardwise/planner/traffic.h"
 
 namespace shardwise {
@@ -54,8 +56,7 @@ double Estimate::compute_seconds() const {
 
 double Estimate::comm_seconds() const {
   return time.seconds[Timing::kActivationTraffic] +
-         std::max(time.seconds[Timing::kWeightTraffic] - compute_seconds(),
-                  0.0);
+         (time.seconds[Timing::kWeightTraffic] - time.hidden);
 }
 
 double KernelSeconds(const StrategySpace& space, const Strategy& strategy,
@@ -92,107 +93,124 @@ absl::StatusOr<std::vector<StepTime>> StepTimes(const Plan& plan,
                                                 const Cluster& cluster) {
   const Program& program = plan.source().program();
   SW_RETURN_IF_ERROR(CheckSizesKnown(program, "an estimate"));
-  if (!Places(program).has_one_mesh())
+  if (program.pipeline.stages.empty() && !Places(program).has_one_mesh())
     return Invalid("an estimate needs a plan that keeps to one mesh");
-  SW_ASSIGN_OR_RETURN(const Fabric fabric, cluster.FabricOf(program.mesh));
+  SW_ASSIGN_OR_RETURN(const std::vector<Fabric> fabrics,
+                      cluster.FabricsOf(program.Stages()));
   const Holdings holdings(plan);
   std::vector<StepTime> times;
+  std::vector<bool> is_product(program.slots.size());
   for (const Step& step : program.steps) {
+    if (step.kind == StepKind::kAccumulate) {
+      const auto bytes = static_cast<double>(
+          is_product[step.reads[0]] ? 0 : step.source.LargestShardBytes());
+      times.push_back(
+          {Timing::kOtherKernels,
+           bytes * AccumulationSeconds(step.source.dtype(), cluster), false});
+      continue;
+    }
     if (step.kind != StepKind::kKernel) {
+      const Fabric& fabric = fabrics[holdings.stages[step.writes]];
       const auto bytes = static_cast<double>(step.comm_bytes);
       times.push_back(
           {holdings.hides[times.size()] ? Timing::kWeightTraffic
                                         : Timing::kActivationTraffic,
-           step.kind == StepKind::kDispatch
+           step.kind == StepKind::kTransfer
+               ? cluster.TransferSeconds(
+                     fabrics[holdings.stages[step.reads[0]]], fabric, bytes)
+           : step.kind == StepKind::kDispatch
                ? fabric.Seconds(step.axes, {}, bytes)
                : fabric.Seconds(step.source.layout(), step.target.layout(),
-                                step.axes, bytes)});
+                                step.axes, bytes),
+           step.is_once});
       continue;
     }
     const Site& site = program.sites[step.site];
-    const Declaration& declaration = site.space->declaration();
-    const bool is_product =
-        declaration.stages[step.stage].flops > 0 && IsHeavy(declaration);
+    is_product[step.writes] = IsProduct(site.space->declaration(), step.stage);
     times.push_back(
-        {site.is_recomputed ? Timing::kRecomputed
-         : is_product       ? Timing::kProducts
-                            : Timing::kOtherKernels,
-         KernelSeconds(*site.space, site.strategy, step.stage, cluster)});
+        {site.is_recomputed        ? Timing::kRecomputed
+         : is_product[step.writes] ? Timing::kProducts
+                                   : Timing::kOtherKernels,
+         KernelSeconds(*site.space, site.strategy, step.stage, cluster),
+         step.is_once});
   }
   return times;
 }
 
-// Inputs, and the gradients of weights, have their memory throughout. Any other
-// shard has it from the step that makes it to its last use.
-std::vector<Footprint> Footprints(const Plan& plan, Optimizer optimizer) {
-  const Program& program = plan.source().program();
-  const Holdings holdings(plan);
-  std::vector<int64_t> bytes;
-  bytes.reserve(program.slots.size());
-  for (const Slot& slot : program.slots)
-    bytes.push_back(slot.spec.LargestShardBytes());
-  for (const Step& step : program.steps) {
-    if (step.kind != StepKind::kDispatch) continue;
-    const Site& site = program.sites[step.site];
-    int64_t& served = bytes[step.sends_rows() ? step.writes : step.reads[0]];
-    served = Dispatch(*site.space, site.strategy).Room(served);
+// It reads the term and the sum, and writes the sum.
+double AccumulationSeconds(DType dtype, const Cluster& cluster) {
+  return (1 + 2.0 * SumBytes(dtype) / SizeOf(dtype)) /
+         (cluster.memory_bandwidth * cluster.memory_efficiency);
+}
+
+bool IsProduct(const Declaration& declaration, int stage) {
+  return declaration.stages[stage].flops > 0 && IsHeavy(declaration);
+}
+
+absl::StatusOr<std::vector<Estimate>> EstimateStages(const Plan& plan,
+                                                     const Cluster& cluster,
+                                                     Optimizer optimizer) {
+  SW_ASSIGN_OR_RETURN(const std::vector<StepTime> times,
+                      StepTimes(plan, cluster));
+  const std::vector<Mesh> meshes = plan.stages();
+  // By stage: one micro-batch's, and that of what runs once.
+  std::vector<std::array<Estimate, 2>> parts(meshes.size());
+  for (size_t s = 0; s < times.size(); ++s) {
+    const size_t stage =
+        absl::c_find(meshes, plan.steps()[s].target.mesh()) - meshes.begin();
+    const auto [kind, seconds, is_once] = times[s];
+    parts[stage][is_once ? 1 : 0].time.seconds[kind] += seconds;
   }
-  Footprint now;
-  const auto hold = [&](Footprint::Kind kind, int64_t size) {
-    now.bytes[kind] = SaturatingAdd(now.bytes[kind], size);
-  };
-  for (const auto [slot, gradient] : holdings.weights) {
-    hold(Footprint::kWeights, bytes[slot]);
-    if (gradient == kAbsent) continue;
-    const DType dtype = program.slots[slot].spec.dtype();
-    hold(Footprint::kGradients, bytes[gradient]);
-    hold(Footprint::kOptimizer,
-         SaturatingMultiply(bytes[slot] / SizeOf(dtype),
-                            StateBytes(optimizer, dtype)));
+  std::vector<Estimate> stages;
+  for (const Footprint& peak : Footprints(plan, optimizer).peaks) {
+    const auto& [each, once] = parts[stages.size()];
+    Estimate& stage = stages.emplace_back(
+        Estimate{.memory = peak,
+                 .fits = static_cast<double>(peak.total()) <= cluster.memory});
+    auto& [seconds, hidden] = stage.time;
+    for (size_t kind = 0; kind < seconds.size(); ++kind)
+      seconds[kind] = each.time.seconds[kind] * plan.microbatches() +
+                      once.time.seconds[kind];
+    const double traffic = seconds[Timing::kWeightTraffic];
+    const double late =
+        (each.time.seconds[Timing::kWeightTraffic] - each.compute_seconds()) *
+            HidingWindow(plan.source().program().pipeline) +
+        once.time.seconds[Timing::kWeightTraffic];
+    hidden = std::min(stage.compute_seconds(), traffic - std::max(late, 0.0));
   }
-  for (const auto [slot, gradient] : holdings.weights) bytes[slot] = 0;
-  for (const int slot : program.inputs) {
-    if (slot != kAbsent)
-      hold(Footprint::kActivations, std::exchange(bytes[slot], 0));
-  }
-  for (const auto [slot, gradient] : holdings.weights) {
-    if (gradient != kAbsent) bytes[gradient] = 0;
-  }
-  const std::vector<std::vector<int>> last_uses = program.LastUses();
-  std::vector<Footprint::Kind> kinds(bytes.size(), Footprint::kTransient);
-  for (size_t s = holdings.turn; s < last_uses.size(); ++s) {
-    for (const int slot : last_uses[s])
-      kinds[slot] = holdings.is_of_weights[slot] ? Footprint::kWeights
-                                                 : Footprint::kActivations;
-  }
-  std::vector<Footprint> all;
-  for (size_t s = 0; s < last_uses.size(); ++s) {
-    const int made = program.steps[s].writes;
-    if (s >= holdings.turn) kinds[made] = Footprint::kTransient;
-    hold(kinds[made], bytes[made]);
-    all.push_back(now);
-    if (const Step& step = program.steps[s]; step.kind == StepKind::kKernel) {
-      const Site& site = program.sites[step.site];
-      int64_t& transient = all.back().bytes[Footprint::kTransient];
-      transient = SaturatingAdd(
-          transient, ScratchBytes(*site.space, site.strategy, step.stage));
-    }
-    for (const int slot : last_uses[s]) now.bytes[kinds[slot]] -= bytes[slot];
-  }
-  if (all.empty()) all.push_back(now);
-  return all;
+  return stages;
+}
+
+double HidingWindow(const Pipeline& pipeline) {
+  const auto& [stages, chunks, microbatches] = pipeline;
+  const double group =
+      std::clamp<double>(static_cast<double>(stages.size()), 1, microbatches);
+  return 1 + (group - 1) * (chunks - 1) / chunks;
+}
+
+double PipelineSeconds(absl::Span<const double> stages, int chunks,
+                       int microbatches) {
+  const double slowest = std::ranges::max(stages);
+  if (stages.size() == 1 || std::isinf(slowest)) return slowest;
+  const double all = absl::c_accumulate(stages, 0.0);
+  // The second is for so few micro-batches that they never fill it.
+  return std::max(slowest + (all - slowest) / microbatches / chunks,
+                  (all + slowest * (microbatches - 1) / chunks) / microbatches);
 }
 
 absl::StatusOr<Estimate> EstimatePlan(const Plan& plan, const Cluster& cluster,
                                       Optimizer optimizer) {
-  SW_ASSIGN_OR_RETURN(const std::vector<StepTime> times,
-                      StepTimes(plan, cluster));
-  Estimate estimate{.memory = std::ranges::max(Footprints(plan, optimizer), {},
-                                               &Footprint::total)};
-  for (const auto [kind, seconds] : times)
-    estimate.time.seconds[kind] += seconds;
-  estimate.fits =
-      static_cast<double>(estimate.memory.total()) <= cluster.memory;
+  SW_ASSIGN_OR_RETURN(const std::vector<Estimate> stages,
+                      EstimateStages(plan, cluster, optimizer));
+  std::vector<double> seconds;
+  seconds.reserve(stages.size());
+  for (const Estimate& stage : stages) seconds.push_back(stage.seconds());
+  Estimate estimate = std::ranges::max(
+      stages, {}, [](const Estimate& stage) { return stage.memory.total(); });
+  estimate.time = std::ranges::max(stages, {}, &Estimate::seconds).time;
+  estimate.time.seconds[Timing::kBubble] =
+      PipelineSeconds(seconds, plan.chunks(), plan.microbatches()) -
+      estimate.seconds();
   return estimate;
 }
 

@@ -13,6 +13,8 @@
 namespace shardwise {
 
 class StrategySpace;
+struct Declaration;
+struct Pipeline;
 struct Strategy;
 
 enum class Optimizer : uint8_t { kNone, kSgd, kAdamW };
@@ -21,6 +23,9 @@ absl::string_view Name(Optimizer optimizer);
 absl::StatusOr<Optimizer> ParseOptimizer(absl::string_view name);
 // Its state for each element of a weight.
 int StateBytes(Optimizer optimizer, DType dtype);
+
+// Micro-batches add up their terms in float32 at least.
+inline int SumBytes(DType dtype) { return std::max(SizeOf(dtype), 4); }
 
 // Bytes by kind.
 struct Footprint {
@@ -42,29 +47,33 @@ struct Footprint {
   std::array<int64_t, 5> bytes{};
 };
 
-// Seconds by kind. Some of the last hides behind the first three.
+// Seconds by kind. In the bubble, the slowest stage waits for the others.
 struct Timing {
   enum Kind : uint8_t {
     kProducts,
     kOtherKernels,
     kRecomputed,
     kActivationTraffic,
-    kWeightTraffic
+    kWeightTraffic,
+    kBubble
   };
-  static constexpr std::array<absl::string_view, 5> kNames = {
-      "products", "other_kernels", "recomputation", "activation_traffic",
-      "weight_traffic"};
+  static constexpr std::array<absl::string_view, 6> kNames = {
+      "products",           "other_kernels",  "recomputation",
+      "activation_traffic", "weight_traffic", "bubble"};
 
   bool operator==(const Timing&) const = default;
 
-  std::array<double, 5> seconds{};
+  std::array<double, 6> seconds{};
+  double hidden = 0;  // That much of the weights' traffic, behind the kernels.
 };
 
 struct Estimate {
   double compute_seconds() const;
   // The part that nothing hides.
   double comm_seconds() const;
-  double seconds() const { return compute_seconds() + comm_seconds(); }
+  double seconds() const {
+    return compute_seconds() + comm_seconds() + time.seconds[Timing::kBubble];
+  }
 
   bool operator==(const Estimate&) const = default;
 
@@ -78,16 +87,30 @@ absl::StatusOr<Estimate> EstimatePlan(const Plan& plan, const Cluster& cluster,
 
 // The rest is for the engine.
 
-// While each step runs. There is one even for a plan without steps.
-std::vector<Footprint> Footprints(const Plan& plan, Optimizer optimizer);
+// Each as if it never waited.
+absl::StatusOr<std::vector<Estimate>> EstimateStages(const Plan& plan,
+                                                     const Cluster& cluster,
+                                                     Optimizer optimizer);
+// A step's, from those of the stages. It rises with each.
+double PipelineSeconds(absl::Span<const double> stages, int chunks,
+                       int microbatches);
+
+// The micro-batches behind which a stage's traffic that runs once can hide: the
+// first and last, and with chunks those that run before a later chunk begins.
+double HidingWindow(const Pipeline& pipeline);
 
 struct StepTime {
   Timing::Kind kind;
   double seconds;
+  bool is_once;  // Otherwise it is for each micro-batch.
 };
 absl::StatusOr<std::vector<StepTime>> StepTimes(const Plan& plan,
                                                 const Cluster& cluster);
 
+// For one micro-batch to add a byte of its term to a sum. That is free where a
+// product makes the term, since it adds as it writes.
+double AccumulationSeconds(DType dtype, const Cluster& cluster);
+bool IsProduct(const Declaration& declaration, int stage);
 double KernelSeconds(const StrategySpace& space, const Strategy& strategy,
                      int stage, const Cluster& cluster);
 

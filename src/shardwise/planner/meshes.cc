@@ -32,21 +32,19 @@ Mesh NamedMesh(Sizes shape, const Sizes& within = {}) {
 
 }  // namespace
 
-std::vector<Mesh> MeshesFor(const Cluster& cluster) {
-  const int64_t size = cluster.size();
+std::vector<Mesh> MeshesFor(int64_t nodes, int64_t cards) {
+  const int64_t size = nodes * cards;
   std::vector<Mesh> meshes = {NamedMesh({size})};
   for (int axes = 2; axes <= 3; ++axes) {
     for (int outer = 0; outer <= axes; ++outer) {
-      for (const Sizes& across : Factorings(cluster.nodes, outer, size)) {
-        for (const Sizes& within :
-             Factorings(cluster.cards, axes - outer, size))
+      for (const Sizes& across : Factorings(nodes, outer, size)) {
+        for (const Sizes& within : Factorings(cards, axes - outer, size))
           meshes.push_back(NamedMesh(across, within));
       }
     }
     // Tensor parallelism over a part of a node.
-    for (int64_t inner = 2;
-         axes == 2 && cluster.nodes > 1 && inner < cluster.cards; ++inner) {
-      if (cluster.cards % inner == 0)
+    for (int64_t inner = 2; axes == 2 && nodes > 1 && inner < cards; ++inner) {
+      if (cards % inner == 0)
         meshes.push_back(NamedMesh({size / inner}, {inner}));
     }
   }

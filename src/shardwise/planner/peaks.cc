@@ -3,6 +3,7 @@
 #include "absl/algorithm/container.h"
 #include "shardwise/base/status.h"
 #include "shardwise/infer/dispatch.h"
+#include "shardwise/planner/footprints.h"
 #include "shardwise/reshard/route.h"
 
 namespace shardwise {
@@ -55,16 +56,45 @@ Peaks::Peaks(const Flow& flow, const Network& network, const Catalog& catalog,
     lives_[copy].family = copy;
   for (int e = 0; e < std::ssize(network.events); ++e)
     network.events[e].node == kAbsent ? Note(e) : NoteOp(e);
-  for (const int id : flow.inputs)
-    lives_[network.rests[id]].always = SizeOf(flow.TypeOf(id).dtype());
-  for (const int id : flow.outputs) {
-    Life& life = lives_[network.rests[id]];
-    life.touches.push_back({{static_cast<int>(network.events.size())}});
-    const int like = flow.tensors[id].like;
-    if (like == kAbsent || !network.is_weight[like]) continue;
-    const DType dtype = flow.TypeOf(id).dtype();
-    life.always = SizeOf(dtype);
-    lives_[network.rests[like]].always += StateBytes(optimizer, dtype);
+  NoteEnds(optimizer);
+}
+
+void Peaks::NoteEnds(Optimizer optimizer) {
+  const Moment end{static_cast<int>(network_.events.size())};
+  const auto hold = [&](int id) {
+    lives_[network_.rests[id]].always =
+        SizeOf(flow_.TypeOf(id).dtype()) *
+        (flow_.tensors[id].across.varies() ? flow_.pipeline.microbatches : 1);
+  };
+  for (const int id : flow_.inputs) {
+    const auto& arrival = flow_.tensors[id].arrival;
+    std::vector<Touch>& touches = lives_[network_.rests[id]].touches;
+    if (!arrival) {
+      hold(id);
+    } else if (arrival->is_once) {
+      if (!touches.empty()) hold(id);
+    } else if (!touches.empty()) {
+      touches.insert(touches.begin(), {{touches[0].moment.event, -1}, true});
+    }
+  }
+  for (const int id : flow_.outputs) {
+    lives_[network_.rests[id]].touches.push_back({end});
+    const FlowTensor& tensor = flow_.tensors[id];
+    if (tensor.across.varies() && !tensor.is_only_sent) hold(id);
+    if (tensor.like == kAbsent || !network_.is_weight[tensor.like]) continue;
+    hold(id);
+    lives_[network_.rests[tensor.like]].always +=
+        StateBytes(optimizer, flow_.TypeOf(id).dtype());
+  }
+  for (size_t copy = 0; copy < lives_.size(); ++copy) {
+    Life& life = lives_[copy];
+    if (flow_.tensors[network_.copies[copy].tensor].is_settled) {
+      life.touches.clear();
+      life.always = 0;
+    } else if (life.link != kAbsent && network_.links[life.link].is_once) {
+      life.touches = {{{-1}, true}, {end}};
+      life.serves_all = true;
+    }
   }
 }
 
@@ -131,11 +161,22 @@ bool Peaks::Descends(int copy, int ancestor) const {
   return copy != kAbsent;
 }
 
-void Peaks::Count(int copy, States states, int term, Family& counted) {
+const std::vector<double>* Peaks::ShardsOf(int copy) {
+  const Network::End end = network_.copies[copy].end;
+  const TensorSpec& spec = flow_.TypeOf(network_.copies[copy].tensor);
+  return posed_.Amounts(end.variable, {kShardKey, end.tensor}, [&](int value) {
+    return ShardBytes(
+        spec, catalog_.layout(end.tensor == kAbsent
+                                  ? value
+                                  : catalog_.LayoutOf(value, end.tensor)));
+  });
+}
+
+void Peaks::Count(int copy, States states, int term, Family& counted,
+                  double scale) {
   const Life& life = lives_[copy];
-  const auto& [end, id] = network_.copies[copy];
+  const auto& [end, id, is_sum] = network_.copies[copy];
   const int type = flow_.tensors[id].type;
-  const TensorSpec& spec = flow_.types[type];
   Problem& problem = posed_.problem();
   if (life.always == 0 && !counted.empty()) {
     // If it is one buffer with any, it is with its nearest counted ancestor.
@@ -162,19 +203,32 @@ void Peaks::Count(int copy, States states, int term, Family& counted) {
            problem.links[link].table});
     }
     problem.links[place->second].tolls.push_back(
-        {term, {its_states, states}, /*is_rebate=*/true});
+        {term, {its_states, states}, /*is_rebate=*/true, scale});
   }
   counted.emplace_back(copy, states);
-  const auto bytes = [&](int value) {
-    return ShardBytes(
-        spec, catalog_.layout(end.tensor == kAbsent
-                                  ? value
-                                  : catalog_.LayoutOf(value, end.tensor)));
-  };
+  if (life.always > 0)
+    scale = 1.0 * life.always / SizeOf(flow_.types[type].dtype());
   problem.variables[end.variable].charges.push_back(
-      {term, states,
-       posed_.Amounts(end.variable, {kShardKey, end.tensor}, bytes),
-       life.always > 0 ? 1.0 * life.always / SizeOf(spec.dtype()) : 1});
+      {term, states, ShardsOf(copy), scale});
+}
+
+Peaks::Families Peaks::CountAll(Moment moment, int term,
+                                std::optional<double> others) {
+  Families families;
+  for (const bool always : {true, false}) {
+    for (int copy = 0; copy < std::ssize(lives_); ++copy) {
+      const Life& life = lives_[copy];
+      const States states =
+          (life.always > 0) == always ? HeldIn(copy, moment) : 0;
+      if (states == 0) continue;
+      if (others && (always || life.serves_all)) {
+        families[life.family].emplace_back(copy, states);
+      } else {
+        Count(copy, states, term, families[life.family], others.value_or(1));
+      }
+    }
+  }
+  return families;
 }
 
 // The stage's own result, and the intermediates that wait for a later one.
@@ -186,6 +240,7 @@ void Peaks::AddWithinOp(Moment moment, int term, Families& families) {
   const int stage = moment.part / 2;
   const States states = event.if_again ? Only(kAgain) : kAnyState;
   const int own = declaration.stages[stage].output;
+  if (call.IsSettled(own)) return;
   // It may be made in a gradient's buffer, so it counts as a copy.
   const auto* copy = absl::c_find_if(event.writes, [&](int one) {
     return one != kAbsent && network_.copies[one].end.tensor == own &&
@@ -241,7 +296,8 @@ void Peaks::AddWithinOp(Moment moment, int term, Families& families) {
 absl::Status Peaks::AddWithinLink(Moment moment, int term) {
   const Network::Event& event = network_.events[moment.event];
   const int family = lives_[event.reads[0]].family;
-  if (absl::c_any_of(lives_, [&](const Life& life) {
+  if (network_.links[event.link].is_once ||
+      absl::c_any_of(lives_, [&](const Life& life) {
         return life.always > 0 && life.family == family &&
                life.parent != kAbsent;
       })) {
@@ -253,10 +309,11 @@ absl::Status Peaks::AddWithinLink(Moment moment, int term) {
   const Problem::Table*& table = ways_[{type, frees}];
   if (table == nullptr) {
     SW_ASSIGN_OR_RETURN(
-        table, posed_.AddTable(type, [&](const TensorSpec& spec,
-                                         const Layout& from, const Layout& to) {
-          return OnTheWay(spec, from, to, frees, cost_);
-        }));
+        table, posed_.AddTable(type, tables_[frees ? 1 : 0],
+                               [&](const TensorSpec& spec, const Layout& from,
+                                   const Layout& to) {
+                                 return OnTheWay(spec, from, to, frees, cost_);
+                               }));
   }
   std::vector<Problem::Link>& links = posed_.problem().links;
   links.push_back(
@@ -270,13 +327,16 @@ absl::Status Peaks::AddWithinLink(Moment moment, int term) {
 absl::Status Peaks::Add(Moment moment) {
   if (!known_.insert(moment).second) return absl::OkStatus();
   const int term = posed_.problem().num_terms++;
-  Families families;
-  for (const bool always : {true, false}) {
-    for (int copy = 0; copy < std::ssize(lives_); ++copy) {
-      if ((lives_[copy].always > 0) != always) continue;
-      if (const States states = HeldIn(copy, moment); states != 0)
-        Count(copy, states, term, families[lives_[copy].family]);
-    }
+  Families families = CountAll(moment, term);
+  const double others = InFlight(flow_.pipeline, flow_.stage) - 1;
+  if (others > 0 && network_.turn < std::ssize(network_.events))
+    CountAll({network_.turn, -1}, term, others);
+  for (int copy = 0; copy < std::ssize(lives_); ++copy) {
+    if (!network_.copies[copy].is_sum) continue;
+    const DType dtype = flow_.TypeOf(network_.copies[copy].tensor).dtype();
+    posed_.problem().variables[VariableOf(copy)].charges.push_back(
+        {term, kAnyState, ShardsOf(copy),
+         1.0 * SumBytes(dtype) / SizeOf(dtype)});
   }
   if (moment.event == std::ssize(network_.events)) return absl::OkStatus();
   if (network_.events[moment.event].node == kAbsent)

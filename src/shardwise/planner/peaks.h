@@ -48,6 +48,8 @@ class Peaks {
     int parent = kAbsent;
     int family = kAbsent;  // Its first ancestor.
     int always = 0;        // Bytes an element, if it is held throughout.
+    bool serves_all =
+        false;  // The micro-batches, so they do not each have one.
     // It is not kept or made again unless something then reads it.
     bool has_a_purpose = true;
   };
@@ -64,7 +66,12 @@ class Peaks {
   }
   States HeldIn(int copy, Moment moment) const;
   bool Descends(int copy, int ancestor) const;
-  void Count(int copy, States states, int term, Family& counted);
+  void Count(int copy, States states, int term, Family& counted,
+             double scale = 1);
+  const std::vector<double>* ShardsOf(int copy);
+  // With `others`, for that many further micro-batches.
+  Families CountAll(Moment moment, int term, std::optional<double> others = {});
+  void NoteEnds(Optimizer optimizer);
   void AddWithinOp(Moment moment, int term, Families& families);
   absl::Status AddWithinLink(Moment moment, int term);
 
@@ -78,6 +85,7 @@ class Peaks {
   std::map<std::pair<int, int>, size_t> links_;  // By their copies.
   // By type, and by whether the source is freed on the way.
   std::map<std::pair<int, bool>, const Problem::Table*> ways_;
+  std::array<Tables, 2> tables_;
 };
 
 }  // namespace shardwise

@@ -4,20 +4,23 @@
 #include "shardwise/base/interrupt.h"
 #include "shardwise/base/status.h"
 #include "shardwise/graph/schedule.h"
-#include "shardwise/planner/traffic.h"
+#include "shardwise/graph/stages.h"
+#include "shardwise/planner/footprints.h"
 #include "shardwise/reshard/route.h"
 
 namespace shardwise {
 namespace {
 
-// A step takes kExposed and the larger of the other two.
-enum Term : uint8_t { kExposed, kCompute, kHidden, kNumTimes };
+// A step takes kExposed and the largest of the others. The last is only for
+// micro-batches: the traffic that is to hide behind those of the HidingWindow,
+// and the compute of the others.
+enum Term : uint8_t { kExposed, kCompute, kHidden, kTail };
 
 // Of plans that take as long, the best has the least of what hides,
 constexpr double kHiddenWeight = 1e-4;
-// and then the fewest steps and unusual layouts. Together these nudges are at
-// most this part of its time.
-constexpr double kAllNudges = 1e-4;
+// and then the fewest steps and unusual layouts. A nudge is this part of
+// what a node of the graph takes.
+constexpr double kNudge = 4e-6;
 
 // In ideal steps.
 constexpr double kPriceOfABreach = 0.25;
@@ -33,75 +36,44 @@ bool IsUsual(const Layout& layout) {
          });
 }
 
-Strategy Unsplit(const StrategySpace& space) {
-  Strategy strategy;
-  strategy.choices.fill(
-      absl::c_find_if(space.choices(), std::mem_fn(&Choice::replicates)) -
-      space.choices().begin());
-  space.SetDefaultOrders(strategy);
-  return strategy;
-}
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<StepProblem>> StepProblem::Create(
-    const Graph& graph, const Cluster& cluster, const AutoshardOptions& options,
-    const Scheme& scheme) {
-  const Mesh& mesh = graph.mesh();
-  SW_ASSIGN_OR_RETURN(const Fabric fabric, cluster.FabricOf(mesh));
+    const Draft& draft, int stage, const Cluster& cluster,
+    const AutoshardOptions& options, const Scheme& scheme) {
+  const Mesh& mesh = draft.whole.pipeline.stages[stage];
   if (mesh.wide_axes().size() > kMaxWideAxes) {
     return TooLarge(
         "mesh ", mesh.ToString(), " is past autoshard's limit of ",
         kMaxWideAxes,
         " axes of several devices; merge two, or let it choose the mesh");
   }
-  PropagateOptions own = graph.options();
-  own.backward = options.optimizer != Optimizer::kNone;
-  own.regather = false;
-  own.cost.reset();
-  Flow flow = graph.flow();
-  SW_RETURN_IF_ERROR(Complete(flow, own));
-  SW_RETURN_IF_ERROR(WidenSums(flow, [](size_t) { return true; }).status());
+  PropagateOptions own = OptionsOfStage(draft.whole, stage, draft.options);
   own.regather = scheme.regathers;
-  SW_ASSIGN_OR_RETURN(Network network, Schedule(flow, own, options.recompute));
+  Flow flow = FlowOfStage(draft.whole, stage, mesh);
+  SW_ASSIGN_OR_RETURN(Network network,
+                      Schedule(flow, own, !options.recompute.modules.empty()));
   std::unique_ptr<StepProblem> step(new StepProblem(
-      std::move(flow), std::move(network), cluster, options.optimizer, fabric));
+      draft, std::move(flow), std::move(network), cluster, options.optimizer));
   SW_RETURN_IF_ERROR(step->Pose(scheme));
   return step;
 }
 
-StepProblem::StepProblem(Flow flow, Network network, Cluster cluster,
-                         Optimizer optimizer, const Fabric& fabric)
-    : flow_(std::move(flow)),
+StepProblem::StepProblem(const Draft& draft, Flow flow, Network network,
+                         Cluster cluster, Optimizer optimizer)
+    : draft_(draft),
+      flow_(std::move(flow)),
       network_(std::move(network)),
       cluster_(std::move(cluster)),
       optimizer_(optimizer),
       cost_{std::vector<double>(flow_.mesh.num_axes(), 0),
-            std::vector<double>(flow_.mesh.num_axes(), 1), fabric},
-      catalog_(flow_, network_) {
-  std::vector<double> unsplit;
-  unsplit.reserve(flow_.calls.size());
-  for (const Flow::Call& call : flow_.calls)
-    unsplit.push_back(ComputeSeconds(call, Unsplit(*call.space)));
-  for (const FlowNode& node : flow_.nodes) {
-    if (node.call != kAbsent)
-      ideal_seconds_ += unsplit[node.call] / flow_.mesh.num_devices();
-  }
-  nudge_ =
-      kAllNudges * ideal_seconds_ /
-      static_cast<double>(network_.events.size() + network_.variables.size());
-}
-
-double StepProblem::ComputeSeconds(const Flow::Call& call,
-                                   const Strategy& strategy) const {
-  const std::vector<Stage>& stages = call.space->declaration().stages;
-  double seconds = 0;
-  for (int s = 0; s < std::ssize(stages); ++s) {
-    if (call.IsLive(stages[s].output))
-      seconds += KernelSeconds(*call.space, strategy, s, cluster_);
-  }
-  return seconds;
-}
+            std::vector<double>(flow_.mesh.num_axes(), 1),
+            draft.fabrics[flow_.stage]},
+      catalog_(flow_, network_),
+      ideal_seconds_(draft.ideals[flow_.stage]),
+      count_(flow_.pipeline.microbatches),
+      num_times_(count_ > 1 ? kTail + 1 : kTail),
+      nudge_(kNudge * draft.node_seconds) {}
 
 // Whether it interleaves some dim in blocks too short for each device to get a
 // part. Few such layouts could pay, and they take most of the time to price.
@@ -180,7 +152,8 @@ absl::Status StepProblem::PoseSeconds(std::vector<const Posed::Ids*> choices,
   };
   SW_ASSIGN_OR_RETURN(
       posed_, Posed::Create(flow_, network_, catalog_, std::move(choices),
-                            seconds, penalty, kMostLayouts));
+                            *draft_.tables[flow_.stage], seconds, penalty,
+                            kMostLayouts));
   AddSeconds();
   return absl::OkStatus();
 }
@@ -189,7 +162,7 @@ absl::Status StepProblem::PoseSeconds(std::vector<const Posed::Ids*> choices,
 absl::Status StepProblem::GiveWay(
     const std::vector<const Posed::Ids*>& choices) {
   SW_RETURN_IF_ERROR(PoseSeconds(choices, kPriceOfABreach * ideal_seconds_));
-  Minimiser minimiser(problem(), {Terms(kNumTimes, 1)}, /*effort=*/0);
+  Minimiser minimiser(problem(), {Terms(num_times_, 1)}, /*effort=*/0);
   SW_RETURN_IF_ERROR(minimiser.Explore());
   if (minimiser.best().empty()) return absl::OkStatus();
   const Posed::Ids ids = posed_->IdsOf(minimiser.best());
@@ -221,70 +194,135 @@ void StepProblem::SetDepths(int turn) {
   }
 }
 
+StepProblem::Shares StepProblem::OfCompute() const {
+  if (count_ == 1) return {{kCompute, 1}};
+  return {{kCompute, count_}, {kTail, count_ - HidingWindow(flow_.pipeline)}};
+}
+
+StepProblem::Shares StepProblem::OfTraffic(int tensor, bool is_once) const {
+  const double times = is_once ? 1 : count_;
+  if (!draft_.hidden[flow_.tensors[tensor].origin]) return {{kExposed, times}};
+  if (count_ == 1) return {{kHidden, 1}};
+  return {{kHidden, times},
+          {kTail, is_once ? 1 : HidingWindow(flow_.pipeline)}};
+}
+
+void StepProblem::Charge(int variable, States states, const Shares& shares,
+                         const std::vector<double>* seconds) {
+  for (const auto& [term, scale] : shares) {
+    posed_->problem().variables[variable].charges.push_back(
+        {term, states, seconds, scale});
+  }
+}
+
+void StepProblem::AddSecondsOfOp(int v) {
+  const Network::Variable& variable = network_.variables[v];
+  const Flow::Call& call = flow_.calls[variable.call];
+  const int count = flow_.pipeline.microbatches;
+  const auto* compute = posed_->Amounts(v, {-1, kCompute}, [&](int id) {
+    return ComputeSeconds(call, catalog_.strategy(id), cluster_, count) +
+           nudge_;
+  });
+  const auto* within = posed_->Amounts(v, {-1, kExposed}, [&](int id) {
+    return absl::c_accumulate(
+        call.InnerPrices(catalog_.strategy(id), &cost_, count), 0.0);
+  });
+  for (const States states : {kAnyState, Only(kAgain)}) {
+    if ((states & variable.states) == 0) continue;
+    Charge(v, states, OfCompute(), compute);
+    Charge(v, states, {{kExposed, count_}}, within);
+  }
+}
+
+// For an event that leads to where the micro-batches add up their terms.
+void StepProblem::AddSecondsOfSum(const Network::Event& event) {
+  const Network::End from = network_.copies[event.reads[0]].end;
+  const Network::Copy& sum = network_.copies[event.writes[0]];
+  const TensorSpec& type = flow_.TypeOf(sum.tensor);
+  const double rate = AccumulationSeconds(type.dtype(), cluster_);
+  Charge(sum.end.variable, kAnyState, OfCompute(),
+         posed_->Amounts(sum.end.variable, {-2}, [&](int id) {
+           return rate *
+                  static_cast<double>(
+                      type.WithLayout(catalog_.layout(id)).LargestShardBytes());
+         }));
+  if (from.tensor == kAbsent) return;
+  const Declaration& maker =
+      flow_.calls[network_.variables[from.variable].call].space->declaration();
+  if (!IsProduct(maker, maker.tensors[from.tensor].producer)) return;
+  for (const auto& [term, scale] : OfCompute()) {
+    posed_->problem().links[event.link].tolls.push_back(
+        {.term = term, .is_rebate = true, .scale = scale * rate});
+  }
+}
+
+void StepProblem::AddSecondsOfArrivals() {
+  for (int copy = 0; copy < std::ssize(network_.copies); ++copy) {
+    const Network::Copy& own = network_.copies[copy];
+    const int v = own.end.variable;
+    const auto spec = [&](int id) {
+      return flow_.TypeOf(own.tensor).WithLayout(catalog_.layout(id));
+    };
+    const auto& arrival = flow_.tensors[own.tensor].arrival;
+    if (!arrival || copy != network_.rests[own.tensor]) continue;
+    const auto seconds = [&](int id) {
+      return cluster_.TransferSeconds(
+          draft_.fabrics[arrival->from], draft_.fabrics[flow_.stage],
+          static_cast<double>(spec(id).LargestShardBytes()));
+    };
+    Charge(v, kAnyState, OfTraffic(own.tensor, arrival->is_once),
+           posed_->Amounts(v, {-3, arrival->from}, seconds));
+  }
+}
+
 void StepProblem::AddSeconds() {
   Problem& problem = posed_->problem();
-  problem.num_terms = kNumTimes;
+  problem.num_terms = num_times_;
   for (int v = 0; v < std::ssize(network_.variables); ++v) {
-    const Network::Variable& variable = network_.variables[v];
-    if (variable.call == kAbsent) {
-      problem.variables[v].charges.push_back(
-          {kExposed, kAnyState, posed_->Amounts(v, {-1}, [&](int id) {
-             return IsUsual(catalog_.layout(id)) ? 0 : nudge_;
-           })});
+    if (network_.variables[v].call != kAbsent) {
+      AddSecondsOfOp(v);
       continue;
     }
-    const Flow::Call& call = flow_.calls[variable.call];
-    const auto* compute = posed_->Amounts(v, {-1, kCompute}, [&](int id) {
-      return ComputeSeconds(call, catalog_.strategy(id)) + nudge_;
-    });
-    const auto* within = posed_->Amounts(v, {-1, kExposed}, [&](int id) {
-      return absl::c_accumulate(call.InnerPrices(catalog_.strategy(id), &cost_),
-                                0.0);
-    });
-    for (const States states : {kAnyState, Only(kAgain)}) {
-      if ((states & variable.states) == 0) continue;
-      problem.variables[v].charges.push_back({kCompute, states, compute});
-      problem.variables[v].charges.push_back({kExposed, states, within});
-    }
+    Charge(v, kAnyState, {{kExposed, count_}},
+           posed_->Amounts(v, {-1}, [&](int id) {
+             return IsUsual(catalog_.layout(id)) ? 0 : nudge_;
+           }));
   }
-  const std::vector<bool> hidden = HiddenTensors(flow_);
+  AddSecondsOfArrivals();
   for (const Network::Event& event : network_.events) {
     if (event.link == kAbsent) continue;
-    problem.links[event.link].tolls.push_back(
-        {hidden[network_.copies[event.writes[0]].tensor] ? kHidden : kExposed,
-         {kAnyState, event.if_again ? Only(kAgain) : kAnyState}});
+    if (network_.copies[event.writes[0]].is_sum) AddSecondsOfSum(event);
+    for (const auto& [term, scale] :
+         OfTraffic(network_.copies[event.writes[0]].tensor,
+                   network_.links[event.link].is_once)) {
+      problem.links[event.link].tolls.push_back(
+          {.term = term,
+           .states = {kAnyState, event.if_again ? Only(kAgain) : kAnyState},
+           .scale = scale});
+    }
   }
 }
 
 Goal StepProblem::Fastest() const {
-  return {
-      {1, kHiddenWeight, kHiddenWeight}, {kCompute, kHidden}, cluster_.memory};
+  Goal goal{.cap = cluster_.memory};
+  for (int term = kCompute; term < num_times_; ++term) {
+    goal.weights.push_back(kHiddenWeight);
+    goal.competing.push_back(term);
+  }
+  return goal;
 }
 
 Goal StepProblem::Smallest() const {
   // Time only settles ties: the ideal one is worth a thousandth of a byte.
-  return {Terms(kNumTimes, ideal_seconds_ > 0 ? 1e-3 / ideal_seconds_ : 1)};
+  return {Terms(num_times_, ideal_seconds_ > 0 ? 1e-3 / ideal_seconds_ : 1)};
 }
 
 double StepProblem::BoundInSeconds(double bound) const {
-  return std::max(bound / (1 + 2 * kHiddenWeight) - kAllNudges * ideal_seconds_,
-                  0.0);
-}
-
-double StepProblem::ModelFlops() const {
-  std::array<double, 2> flops{};
-  for (const FlowNode& node : flow_.nodes) {
-    if (node.call == kAbsent) continue;
-    const Flow::Call& call = flow_.calls[node.call];
-    const Declaration& declaration = call.space->declaration();
-    for (int s = 0; IsHeavy(declaration) && s < std::ssize(declaration.stages);
-         ++s) {
-      if (call.IsLive(declaration.stages[s].output))
-        flops[node.is_backward ? 1 : 0] +=
-            call.space->StageFlops(Unsplit(*call.space), s);
-    }
-  }
-  return flops[0] + std::min(flops[1], 2 * flops[0]);
+  const auto nudges =
+      static_cast<double>(network_.events.size() + network_.variables.size());
+  return std::max(
+      bound / (1 + (num_times_ - 1) * kHiddenWeight) - nudges * count_ * nudge_,
+      0.0);
 }
 
 std::shared_ptr<const GraphPlan> StepProblem::PlanOf(
@@ -298,15 +336,15 @@ absl::StatusOr<double> StepProblem::PeakOf(const Assignment& values) {
   judged_.reset();
   const std::shared_ptr<const GraphPlan> source = judged_ = PlanOf(values);
   judged_values_ = values;
-  const std::vector<Footprint> footprints =
-      Footprints(Plan(source), optimizer_);
-  const auto peak = std::ranges::max_element(footprints, {}, &Footprint::total);
-  const auto bytes = static_cast<double>(peak->total());
+  const Footprints footprints(Plan(source), optimizer_);
+  const auto bytes = static_cast<double>(footprints.peaks[flow_.stage].total());
   const std::vector<Step>& steps = source->program().steps;
   if (steps.empty() || bytes <= Fastest().Peak(problem().TermsOf(values)))
     return bytes;
   const std::vector<int>& events = source->notes().events;
-  const size_t step = peak - footprints.begin();
+  const size_t step =
+      std::ranges::max_element(footprints.by_step, {}, &Footprint::total) -
+      footprints.by_step.begin();
   Moment moment{events[step]};
   for (size_t s = step + 1; s-- > 0;) {
     if (events[s] != moment.event) break;

@@ -1,7 +1,6 @@
 #include "shardwise/planner/traffic.h"
 
 #include "absl/algorithm/container.h"
-#include "absl/strings/match.h"
 #include "shardwise/infer/plan_source.h"
 
 namespace shardwise {
@@ -92,12 +91,15 @@ Holdings::Holdings(const Plan& plan) {
   for (const GraphFact& fact : program.facts) {
     if (fact.role) roles[fact.slot] = *fact.role;
   }
-  std::vector<bool> is_seed(program.slots.size());
+  absl::flat_hash_map<Mesh, int> numbers;
+  for (const Mesh& mesh : program.Stages())
+    numbers.emplace(mesh, numbers.size());
+  for (const Slot& slot : program.slots)
+    stages.push_back(numbers[slot.spec.mesh()]);
   for (size_t i = 0; i < program.inputs.size(); ++i) {
     const int slot = program.inputs[i];
     if (slot == kAbsent) continue;
     const std::string& name = plan.given().names[i];
-    is_seed[slot] = absl::EndsWith(name, kGradSuffix);
     const std::string gradient = absl::StrCat(name, kGradSuffix);
     // A plan of format version 1 has no roles.
     if (roles.contains(slot) ? roles[slot] == Role::kInput
@@ -107,7 +109,6 @@ Holdings::Holdings(const Plan& plan) {
     weights.push_back({slot, found ? found.mapped() : kAbsent});
     wiring.is_of_weights[slot] = true;
   }
-  turn = program.steps.size();
   // By step: whether it belongs to an op, and so always holds that up.
   std::vector<bool> is_inner(program.steps.size());
   std::optional<Layout> settled;
@@ -117,9 +118,6 @@ Holdings::Holdings(const Plan& plan) {
   for (size_t s = 0; s < program.steps.size(); ++s) {
     const Step& step = program.steps[s];
     makers[step.writes] = s + 1;
-    for (const int slot : step.reads) {
-      if (slot != kAbsent && is_seed[slot]) turn = std::min(turn, s);
-    }
     if (step.kind != StepKind::kKernel) {
       wiring.roots[step.writes] = wiring.roots[step.reads[0]];
       is_inner[s] = settled || step.kind == StepKind::kDispatch ||
@@ -127,7 +125,6 @@ Holdings::Holdings(const Plan& plan) {
     } else {
       const Site& own = program.sites[step.site];
       const Declaration& declaration = own.space->declaration();
-      if (own.is_recomputed) turn = std::min(turn, s);
       if (std::exchange(site, step.site) != step.site) {
         wiring.ops.push_back({.is_heavy = IsHeavy(declaration)});
         first_of_site = s;

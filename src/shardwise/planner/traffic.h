@@ -22,8 +22,7 @@ struct Holdings {
   // By slot: whether it comes from those alone.
   std::vector<bool> is_of_weights;
   std::vector<bool> hides;  // By step.
-  // The backward pass's first step, or the number of steps.
-  size_t turn;
+  std::vector<int> stages;  // By slot.
 };
 
 // By tensor: whether its reshards hide.

@@ -31,7 +31,8 @@ def test_a_small_model_goes_data_parallel():
 
 def test_as_memory_shrinks_it_shards_the_state_and_only_then_recomputes():
     graph = decoder(MEDIUM, 32, 8192, [8])
-    plans = [sw.autoshard(graph, sw.Cluster("h100", memory=gb * 1e9)) for gb in (80, 45, 32, 14)]
+    clusters = [sw.Cluster("h100", memory=gb * 1e9) for gb in (80, 45, 32, 14)]
+    plans = [sw.autoshard(graph, cluster, microbatches=1) for cluster in clusters]
     ample, tight, short, scarce = (plan.estimate for plan in plans)
     assert tight.memory["optimizer"] < ample.memory["optimizer"] / 2
     assert tight.seconds == pytest.approx(ample.seconds, 1e-3)
@@ -40,7 +41,7 @@ def test_as_memory_shrinks_it_shards_the_state_and_only_then_recomputes():
     redone = [{s.kernel for s in plan.steps if s.tensor.endswith(".recomputed")} for plan in plans]
     assert ["contract" in kernels for kernels in redone] == [False, False, False, True]
     with pytest.raises(ValueError, match="no plan fits"):
-        sw.autoshard(graph, sw.Cluster("h100", memory=30e9), recompute=False)
+        sw.autoshard(graph, sw.Cluster("h100", memory=30e9), recompute=False, microbatches=1)
 
 
 def test_few_long_sequences_get_tensor_parallelism_inside_the_node():
@@ -174,7 +175,6 @@ def test_a_bad_cluster_is_refused_by_name(figures, cause):
         ),
         ([16], {}, {"recompute": "blocks.*"}, "'blocks.\\*' matches no module"),
         ([16], {}, {"optimizer": "adam"}, "adamw"),
-        ([16], {}, {"stages": 2}, "stages is 2"),
     ],
 )
 def test_what_cannot_be_planned_is_refused_by_name(mesh, layouts, options, cause):

@@ -21,10 +21,11 @@ def graph(cli):
 
 
 def test_the_answer_fits_on_a_screen(cli, graph):
-    result = cli("autoshard", graph, "--cluster", "p800", "--cards", 4, "--memory", 12e9)
+    cluster = ["--cluster", "p800", "--cards", 4, "--memory", 12e9]
+    result = cli("autoshard", graph, *cluster, "--stages", 1, "--microbatches", 1)
     assert result.code == 0 and len(result.out.splitlines()) <= 40
     for words in [
-        "as mesh cards=4",
+        "on 1 node of 4 p800, as mesh",
         "tokens a second, MFU",
         "gap to the bound",
         "optimizer",

@@ -18,8 +18,10 @@ PLAIN = {
 }
 
 
-def test_published_step_times_are_met_within_6_percent_and_15_at_worst():
-    errors = [abs(ours / theirs - 1) for ours, theirs in map(compare, read_rows())]
+@pytest.mark.parametrize("pipelined", [False, True])
+def test_published_step_times_are_met_within_6_percent_and_15_at_worst(pipelined):
+    rows = [row for row in read_rows() if (int(row["pp"]) > 1) == pipelined]
+    errors = [abs(ours / theirs - 1) for ours, theirs in map(compare, rows)]
     assert len(errors) == 5 and sum(errors) / 5 <= 0.06 and max(errors) <= 0.15
 
 
@@ -44,7 +46,7 @@ def test_a_layer_saves_what_the_formulas_say(tp, splits_sequence, recompute, for
 
         def plan(memory):
             cluster = sw.Cluster("a100", cards=tp, memory=memory)
-            return sw.autoshard(graph, cluster, recompute=RECOMPUTED[recompute])
+            return sw.autoshard(graph, cluster, recompute=RECOMPUTED[recompute], microbatches=1)
 
         # With memory to spare, it would keep the sequence as gathered.
         memory = plan(bytes_named(lambda: plan(1)) if splits_sequence else 1e15).estimate.memory

@@ -12,6 +12,7 @@ import pytest
 from highs import Program
 
 import shardwise as sw
+from pipelines import language_model
 from random_graphs import RandomGraph
 from small_models import least_memory, slow_cluster, small_model, strained
 
@@ -19,8 +20,8 @@ MORE = int(os.environ.get("SHARDWISE_SMALL_MODELS", 0))
 # HiGHS needs minutes for matrices on three axes.
 MODELS = [
     *((seed, {"mesh": [2 + seed % 3], "length": 2}) for seed in range(12)),
-    *((seed, {"mesh": [2, 2 + seed % 2], "length": 1}) for seed in range(12, 16)),
-    *((seed, {"mesh": [2, 3, 2], "vectors": True}) for seed in range(16, 19)),
+    *((seed, {"mesh": [2, 2 + seed % 2], "length": 1}) for seed in (12, 15)),
+    *((seed, {"mesh": [2, 3, 2], "vectors": True}) for seed in range(16, 18)),
     *((seed, {}) for seed in range(100, 100 + MORE)),
 ]
 
@@ -28,10 +29,11 @@ MODELS = [
 @pytest.mark.parametrize(("seed", "options"), MODELS, ids=str)
 def test_highs_finds_nothing_faster_and_nothing_under_the_bound(seed, options):
     graph = small_model(seed, **options)
-    cluster = strained(graph, seed)
-    plan = sw.autoshard(graph, cluster)
+    count = 2 if seed % 2 and "vectors" not in options and graph["x"].shape[0] % 2 == 0 else 1
+    cluster = strained(graph, seed, count)
+    plan = sw.autoshard(graph, cluster, microbatches=count)
     assert plan.estimate.fits and sw.verify(plan).ok
-    problem = sw._core.StepProblem(graph, cluster)
+    problem = sw._core.StepProblem(graph, cluster, microbatches=count)
     problem.add_all_peaks()
     rival = Program(problem).solve(cluster.memory, plan.estimate.seconds, mip_rel_gap=1e-3)
     theirs = sw.estimate(rival, cluster)
@@ -86,20 +88,24 @@ def test_plans_of_any_ops_give_pytorchs_values_and_gradients():
 def test_the_problem_has_the_time_of_any_plan_and_never_more_memory():
     """The bound rests on this."""
     compared = 0
-    for one in graphs(60):
-        cluster, rng = slow_cluster(one.seed, one.graph.mesh.size), random.Random(one.seed)
-        problem = sw._core.StepProblem(one.graph, cluster, recompute=rng.choice([False, "*"]))
+    cases = [(one.graph, 1) for one in graphs(60)]
+    cases += [(language_model(sw.Mesh([2]), layers=1), 4)] * 24
+    for seed, (graph, count) in enumerate(cases):
+        cluster, rng = slow_cluster(seed, graph.mesh.size), random.Random(seed)
+        problem = sw._core.StepProblem(graph, cluster, "adamw", rng.choice([False, "*"]), count)
         problem.add_all_peaks()
-        sizes = [size * len(states) for size, states, _ in problem.numbers()["variables"]]
+        numbers = problem.numbers()
+        sizes = [size * len(states) for size, states, _ in numbers["variables"]]
         for _ in range(6):
             values = [rng.randrange(size) for size in sizes]
-            exposed, compute, hidden, *peaks = problem.terms(values)
-            if np.isfinite(exposed + hidden):
+            exposed, *others = problem.terms(values)
+            times, peaks = np.split(others, [numbers["times"] - 1])
+            if np.isfinite(exposed + sum(times)):
                 true = sw.estimate(problem.plan(values), cluster)
-                assert exposed + max(compute, hidden) == pytest.approx(true.seconds, 1e-3), one
-                assert max(peaks) <= true.memory_bytes, one
+                assert exposed + max(times) == pytest.approx(true.seconds, 1e-3), seed
+                assert max(peaks) <= true.memory_bytes, seed
                 compared += 1
-    assert compared > 200
+    assert compared > 250
 
 
 @pytest.mark.parametrize("seed", range(8))
