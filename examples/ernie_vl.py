@@ -1,11 +1,9 @@
-"""Plans a training step of all of ERNIE-4.5-VL-28B-A3B for one node, and verifies a shrunken copy.
+"""A training step of all of ERNIE-4.5-VL-28B-A3B as a graph, and ERNIEKit's recipe for it.
 
 The model's class picks tokens by masks, so it does not export with images. Here it is a graph in
 which each sample starts with a fixed number of images. The weights have that class's names.
 """
 
-import argparse
-import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -232,22 +230,16 @@ class Ernie:
         return self.graph
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cluster", default="p800", help="a preset (default: p800)")
-    parser.add_argument("--mesh", default="8", help="such as 2x4, or 'any' (default: 8)")
-    args = parser.parse_args()
-    graph = Ernie(Config(), Job()).model()
-    try:
-        if args.mesh != "any":
-            graph = graph.on(sw.Mesh([int(size) for size in args.mesh.split("x")]))
-        plan = sw.autoshard(graph, sw.Cluster(args.cluster))
-    except ValueError as error:
-        parser.error(str(error))
-    print(plan, end="\n\n", flush=True)
-    print(report := sw.verify(plan, shrink=True))
-    return 0 if report else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+def by_the_recipe(graph: sw.Graph, cluster: sw.Cluster) -> sw.Plan:
+    """ERNIEKit's job for 8 cards: tensor and sequence parallelism over 4, with the experts over
+    those too, 2 stages, 4 micro-batches, and every layer recomputed. It has no replicas for ZeRO
+    to split over. Shardwise chooses the cut, and whatever else the recipe leaves open."""
+    text = "model.language_model"
+    layouts = {"*.*": "R", f"{text}.embed_tokens.weight": "S(0)", f"{text}.*.experts.*": "S(0)"}
+    for names, dim in [("q k v gate up", 0), ("o down", 1)]:
+        layouts |= {f"{text}.*.{name}_proj.weight": f"S({dim})" for name in names.split()}
+    layouts |= {f"{text}.layers.*.{name}": "S(1)" for name in ("attended", "sum")}
+    stage = graph.on(sw.Mesh({"tp": 4}), layouts, stationary={"tp": "weights"})
+    return sw.autoshard(
+        stage, cluster, recompute=f"{text}.layers.*", stages=2, chunks=1, microbatches=4
+    )

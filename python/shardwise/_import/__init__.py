@@ -31,13 +31,13 @@ def _adapter(name: str) -> Any:
         ) from error
 
 
-def _comes_from(model: object, package: str) -> bool:
+def comes_from(model: object, package: str) -> bool:
     return any(kind.__module__.partition(".")[0] == package for kind in type(model).__mro__)
 
 
 def _read(model: Any, inputs: Any, progress: Progress | None) -> Model:
-    is_torch = _comes_from(model, "torch")
-    if not is_torch and not _comes_from(model, "paddle"):
+    is_torch = comes_from(model, "torch")
+    if not is_torch and not comes_from(model, "paddle"):
         raise TypeError(
             "import_model takes a model or an exported program of PyTorch or Paddle, or the name "
             f"or path of one, not {type(model).__name__}"
@@ -91,7 +91,7 @@ def import_model(
         model = _adapter("torch_model").load(path)
     elif path is not None:
         model, dtype = _adapter("hugging_face").build(path, dtype), None
-    hub = _adapter("hugging_face") if _comes_from(model, "transformers") else None
+    hub = _adapter("hugging_face") if comes_from(model, "transformers") else None
     if dtype is not None:
         raise ValueError(
             "dtype is for a model that is built from its config; cast this one yourself"

@@ -209,12 +209,6 @@ class Builder:
             return self.broadcast(x, [size * times for size, times in pairs])
         return self.call("tile", x, repeat_times=list(repeats))
 
-    def mirrored(self, x: Value) -> Value:
-        """The least becomes the greatest. Negation would fail on an integer type's least."""
-        if x.is_float:
-            return self.arithmetic("multiply", x, -1, x.dtype)
-        return self.call("logical_not" if x.dtype == "bool" else "bitwise_not", x)
-
     def repeat_each(self, x: Value, times: int, axis: int | None) -> Value:
         if axis is None:
             x, axis = self.reshape(x, [x.size]), 0

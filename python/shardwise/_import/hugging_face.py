@@ -138,11 +138,12 @@ def without_cache(model: Any, inputs: Any) -> Any:
     """A cache is no tensor, and training has no use for one."""
     parameters = inspect.signature(model.forward).parameters
     named = inputs if hasattr(inputs, "keys") else dict(zip(parameters, inputs, strict=False))
-    return (
-        {**named, "use_cache": named.get("use_cache", False)}
-        if "use_cache" in parameters
-        else named
-    )
+    # Some hand it on to their base model among the other keywords.
+    hands_on = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    inner = inspect.signature(model.base_model.forward).parameters if hands_on else {}
+    if "use_cache" not in parameters and "use_cache" not in inner:
+        return named
+    return {**named, "use_cache": named.get("use_cache", False)}
 
 
 def with_tp_plan(graph: Graph, model: Any, mesh: Mesh, data: list[str]) -> Graph:

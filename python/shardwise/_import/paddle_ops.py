@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .. import _core
+from .._interop.common import dtype_name
 from .attention import attention
 from .builder import Builder
 from .constants import compact
@@ -17,6 +18,7 @@ from .values import Value
 
 # Our names for attributes that PIR calls otherwise.
 _RENAMED = {"keepdims": "keepdim", "transpose_x": "trans_x", "transpose_y": "trans_y"}
+_RENAMED |= {"t_min": "min", "t_max": "max"}
 
 
 def known(x: Any) -> Any:
@@ -75,9 +77,9 @@ def _alike(c: Call) -> Value:
 
 
 def _reduction(c: Call) -> Value:
-    x = c.x if c.op in ("any", "all", "argmax") else c.b.cast(c.x, c.kind)
-    axis = None if c.flatten or c.reduce_all else c.ints("axis")
-    return c.ours(x, axis=axis, keepdim=bool(c.keepdim or c.keepdims))
+    x = c.x if c.op in ("any", "all", "argmax", "argmin") else c.b.cast(c.x, c.kind)
+    axis = None if c.flatten or c.reduce_all or c.axis is None else c.ints("axis")
+    return c.ours(x, axis=axis, keepdim=bool(c.keepdim or c.keepdims or c.keep_dim))
 
 
 def _reshape(c: Call) -> Value:
@@ -178,6 +180,11 @@ def _cross_entropy(c: Call) -> list[Value]:
 def _convolution(c: Call) -> Value:
     padding = c.paddings if c.padding_algorithm == "EXPLICIT" else c.padding_algorithm
     attrs = {"stride": c.strides, "dilation": c.dilations, "groups": c.groups}
+    if c.op == "conv2d_transpose":
+        sizes = (
+            c.output_size if c.output_size is None or c.output_size == [] else c.ints("output_size")
+        )
+        attrs |= {"output_padding": c.output_padding or 0, "output_size": sizes or None}
     return c.ours(c.x, c.filter, padding=padding, data_format=c.data_format, **attrs)
 
 
@@ -199,7 +206,25 @@ def _gather_nd(c: Call) -> Value:
 def _scans(c: Call) -> Value:
     if c.exclusive or c.reverse:
         raise ValueError("it is exclusive or reversed")
-    return c.ours(c.x, axis=None if c.flatten else c.number("axis"))
+    return c.ours(c.x, axis=None if c.flatten else c.number("axis"), dtype=c.x.dtype)
+
+
+def _running_extreme(c: Call) -> list[Value]:
+    return c.b.results(c.ours(c.x, axis=c.axis, dtype=dtype_name(c.dtype)))
+
+
+def _roi_align(c: Call) -> Value:
+    if not c.boxes_num:
+        raise ValueError("it has no count of boxes")
+    attrs = {name: c.arguments[name] for name in ("spatial_scale", "sampling_ratio", "aligned")}
+    size = [c.pooled_height, c.pooled_width]
+    return c.ours(c.x, c.b.detach(c.boxes), c.boxes_num, output_size=size, **attrs)
+
+
+def _mish(c: Call) -> Value:
+    if c.arguments["lambda"] < 20:
+        raise ValueError("its softplus turns linear early")
+    return c.ours(c.x)
 
 
 def _same_shapes(c: Call) -> list[list[Value]]:
@@ -233,24 +258,10 @@ def _rms_norm(c: Call) -> Value:
 
 def _batch_norm(c: Call) -> list[Value]:
     """With the running statistics as it leaves them."""
-    b, channels = c.b, 1 if c.data_format.startswith("NC") else c.x.rank - 1
-    shape = [size if d == channels else 1 for d, size in enumerate(c.x.shape)]
-    running = [c.mean, c.variance]
-    x = b.cast(c.x, c.mean.dtype)
-    mean, variance = (b.reshape(each, shape) for each in running)
-    if not c.use_global_stats and (c.trainable_statistics or not c.is_test):
-        over = {"axis": [d for d in range(x.rank) if d != channels], "keepdim": True}
-        mean = b.call("mean", x, **over)
-        variance = b.call("mean", b.call("square", b.call("subtract", x, mean)), **over)
-        for i, fresh in enumerate((mean, variance)):
-            kept = b.arithmetic("multiply", running[i], c.momentum, x.dtype)
-            added = b.arithmetic("multiply", b.detach(fresh), 1 - c.momentum, x.dtype)
-            running[i] = b.call("add", kept, b.reshape(added, kept.shape))
-    inverse = b.call("rsqrt", b.arithmetic("add", variance, c.epsilon, x.dtype))
-    out = b.call("multiply", b.call("subtract", x, mean), inverse)
-    for op, operand in (("multiply", c.scale), ("add", c.bias)):
-        out = b.call(op, out, b.reshape(operand, shape)) if operand else out
-    return [out, *running]
+    is_given = c.use_global_stats or (c.is_test and not c.trainable_statistics)
+    attrs = {"momentum": c.momentum, "epsilon": c.epsilon, "data_format": c.data_format}
+    out = c.ours(c.x, c.mean, c.variance, c.scale, c.bias, training=not is_given, **attrs)
+    return [out, c.mean, c.variance] if is_given else [out, *map(c.b.detach, c.b.results(out)[1:3])]
 
 
 def _each(names: str, adapter: Adapter) -> dict[str, Adapter]:
@@ -259,8 +270,18 @@ def _each(names: str, adapter: Adapter) -> dict[str, Adapter]:
 
 # By our op's name.
 _OURS: dict[str, Adapter] = {
-    **_each("all any argmax max mean min nansum prod sum", _reduction),
+    **_each(
+        "all any argmax argmin frobenius_norm logsumexp max mean min nansum prod sum", _reduction
+    ),
     **_each("squeeze unsqueeze", _resized),
+    **_each("conv2d conv3d conv2d_transpose", _convolution),
+    **_each("cummax cummin", _running_extreme),
+    "add_n": lambda c: c.ours(*c.x),
+    "batch_norm": _batch_norm,
+    "group_norm": lambda c: c.ours(
+        c.x, c.scale, c.bias, num_groups=c.groups, epsilon=c.epsilon, data_format=c.data_format
+    ),
+    "instance_norm": lambda c: c.ours(c.x, c.scale, c.bias, epsilon=c.epsilon),
     "arange": lambda c: c.ours(**{n: c.number(n) for n in ("start", "end", "step")}, dtype=c.kind),
     "argsort": _sorted,
     "assign_value": lambda c: c.b.constant(np.reshape(c.values, c.shape), c.kind),
@@ -268,7 +289,6 @@ _OURS: dict[str, Adapter] = {
     "broadcast_to": lambda c: _expand(c, c.ints("shape")),
     "cast": lambda c: c.b.cast(c.x, c.kind),
     "concat": lambda c: c.b.concat(c.x, c.number("axis")),
-    "conv2d": _convolution,
     "cross_entropy": _cross_entropy,
     "cumsum": _scans,
     "dropout": lambda c: c.b.dropout(
@@ -279,9 +299,11 @@ _OURS: dict[str, Adapter] = {
     "full": lambda c: _filled(c, c.shape),
     "index_put": lambda c: c.ours(c.x, c.value, *c.indices, accumulate=c.accumulate),
     "layer_norm": lambda c: c.b.results(_alike(c)),
+    "mish": _mish,
     "pad": lambda c: c.ours(c.x, pad=c.paddings, value=c.number("pad_value")),
     "reshape": _reshape,
     "rms_norm": _rms_norm,
+    "roi_align": _roi_align,
     "scale": _scale,
     "slice": _slice,
     "split": _split,
@@ -296,13 +318,10 @@ _OTHERS: dict[str, Adapter] = {
     **_each("assign memcpy", lambda c: c.x),
     **_each("shape shape64", lambda c: c.b.constant(c.x.shape, c.kind)),
     **_each("set_value set_value_with_tensor", _set_value),
-    "add_n": lambda c: functools.reduce(lambda x, y: c.b.call("add", x, y), c.x),
-    "argmin": lambda c: _reduction(
-        Call(c.b, "argmax", c.arguments | {"x": c.b.mirrored(c.x)}, c.kind)
-    ),
-    "batch_norm": _batch_norm,
     "broadcast_tensors": _same_shapes,
-    "depthwise_conv2d": lambda c: _convolution(Call(c.b, "conv2d", c.arguments, c.kind)),
+    "depthwise_conv2d_transpose": lambda c: _convolution(
+        Call(c.b, "conv2d_transpose", c.arguments, c.kind)
+    ),
     "expand_as": lambda c: _expand(c, list(c.y.shape) if c.y else c.ints("target_shape")),
     "flatten": _flatten,
     "full_int_array": lambda c: c.b.constant(c.value, c.kind),
@@ -322,7 +341,8 @@ _OTHERS: dict[str, Adapter] = {
 
 @functools.cache
 def _table() -> dict[str, str]:
-    return {name: op for op in _core.ops() for name in _core.facts(op)[3]}
+    named = {op: _core.own_name(op) for op in _core.ops() if _core.facts(op)[3]}
+    return named | {name: op for op in named.values() for name in _core.facts(op)[3]}
 
 
 def convert(b: Builder, name: str, arguments: dict[str, Any], kind: str) -> list[Any]:

@@ -58,23 +58,24 @@ def _common(x: Any, y: Any) -> str:
 
 
 def _pointwise(c: Call) -> Value:
-    operands = c.listed[: len(_core.signature(c.op)[0])]
+    names, _, attributes = _core.signature(c.op)
+    if attributes and c.op != "pow":
+        raise ValueError("its settings or its kinks are not ours")
+    operands = c.listed[: len(names)]
     if len(operands) == 1:
         return c.ours(c.x if c.op == "logical_not" else c.fit(c.x))
     x, y = operands
     if c.alpha not in (None, 1):
         y = c.math("multiply", y, c.alpha) if isinstance(y, Value) else y * c.alpha
     if c.rounding_mode:
-        if c.rounding_mode != "floor":
-            raise ValueError("it rounds toward zero")
-        return c.math("floor_divide", x, y)
+        return c.math(f"{c.rounding_mode}_divide", x, y)
     return c.b.arithmetic(c.op, x, y, _common(x, y) if c.kind == "bool" else c.kind)
 
 
 def _reduction(c: Call) -> Value:
     if c.dim == [] and c.op in ("any", "all"):
         return c.fit(c.b.cast(c.x, "bool"))  # type: ignore[no-any-return]
-    x = c.x if c.op in ("any", "all", "argmax") else c.fit(c.x)
+    x = c.x if c.op in ("any", "all", "argmax", "argmin") else c.fit(c.x)
     return c.ours(x, axis=c.dim, keepdim=bool(c.keepdim))
 
 
@@ -88,10 +89,9 @@ def _variance(c: Call) -> list[Value]:
     return [c.math("divide", total, count), c.b.reshape(mean, c.shape)]
 
 
-def _extreme_and_index(c: Call, sign: int) -> list[Value]:
+def _extreme_and_index(c: Call, op: str) -> list[Value]:
     """Only the element that is found gets a gradient."""
-    signed = c.x if sign > 0 else c.b.mirrored(c.x)
-    index = c.b.call("argmax", signed, axis=c.dim, keepdim=True)
+    index = c.b.call(op, c.x, axis=c.dim, keepdim=True)
     found = c.b.call("take_along_axis", c.x, index, axis=c.dim)
     return [c.b.reshape(x, c.shape) for x in (found, index)]
 
@@ -117,17 +117,20 @@ def _attention(c: Call) -> Value:
 
 
 def _convolution(c: Call) -> Value:
-    if c.transposed or c.padding == "same":
-        raise ValueError("it is transposed, or pads as we do not")
+    if c.padding == "same":
+        raise ValueError("it pads as we do not")
     padding = [0] if c.padding == "valid" else c.padding
     attrs = {"stride": c.stride, "padding": padding, "dilation": c.dilation, "groups": c.groups}
     x, weight = c.fit(c.x), c.fit(c.weight)
+    op = "conv3d" if x.rank == 5 else "conv2d"
+    if c.transposed or (c.transposed is None and c.output_padding is not None):
+        op, attrs["output_padding"] = "conv2d_transpose", c.output_padding
     if weight.rank == x.rank == 3:  # A line is an image of one row.
         x, weight = (c.b.reshape(y, (*y.shape[:2], 1, y.shape[2])) for y in (x, weight))
         attrs |= {
-            key: [int(key != "padding"), *attrs[key]] for key in ("stride", "padding", "dilation")
+            key: [int("padding" not in key), *attrs[key]] for key in attrs.keys() - {"groups"}
         }
-    return c.b.reshape(c.b.call("conv2d", x, weight, c.fit(c.bias), **attrs), c.shape)
+    return c.b.reshape(c.b.call(op, x, weight, c.fit(c.bias), **attrs), c.shape)
 
 
 def _cross_entropy(c: Call) -> Value:
@@ -211,16 +214,12 @@ def _bounded(c: Call, *bounds: tuple[str, Any]) -> Value:
     return x
 
 
-def _floor(c: Call) -> Value:
-    is_finite = c.math("less_than", c.b.call("abs", c.x), math.inf) if c.x.is_float else None
-    floored = c.math("floor_divide", c.x, 1)
-    return c.b.call("where", is_finite, floored, c.b.detach(c.x)) if is_finite else c.fit(c.x)
-
-
 def _length(c: Call) -> Value:
-    if c.ord != 2:
-        raise ValueError("it is no Euclidean norm")
-    return c.b.root(c.b.call("sum", c.b.call("square", c.fit(c.x)), axis=c.dim, keepdim=c.keepdim))
+    if math.isinf(c.ord):  # Ties share the gradient.
+        sizes = c.b.call("abs", c.fit(c.x))
+        return c.b.call("max" if c.ord > 0 else "min", sizes, axis=c.dim, keepdim=c.keepdim)
+    over = {"axis": c.dim or [], "keepdim": c.keepdim}
+    return c.b.call("p_norm", c.fit(c.x), porder=c.ord, epsilon=0.0, **over)
 
 
 def _diff(c: Call) -> Value:
@@ -268,18 +267,24 @@ def _each(names: str, adapter: Adapter) -> dict[str, Adapter]:
 
 # By our op's name, for the overloads that its entry lists and for others of the same names.
 _OURS: dict[str, Adapter] = {
-    **_each("all any argmax max mean min nansum prod sum", _reduction),
+    **_each("all any argmax argmin logsumexp max mean min nansum prod sum", _reduction),
     **_each("reshape squeeze unsqueeze", _reshape),
     **_each("broadcast_to cast", _spread),
     **_each("layer_norm rms_norm", _norm),
-    **_each("softmax log_softmax cumsum", lambda c: c.ours(c.fit(c.x), axis=c.dim)),
+    **_each("softmax log_softmax", lambda c: c.ours(c.fit(c.x), axis=c.dim)),
+    "cumsum": lambda c: c.ours(x := c.fit(c.x), axis=c.dim, dtype=x.dtype),
     **_each("tril triu", lambda c: c.ours(c.x, diagonal=c.diagonal)),
+    **_each("conv2d conv3d conv2d_transpose", _convolution),
+    **_each("cummax cummin", lambda c: c.b.results(c.b.make(c.op, c.x, axis=c.dim))),
     "arange": lambda c: c.ours(start=c.start or 0, end=c.end, step=c.step or 1, dtype=c.kind),
     "argsort": lambda c: _sort(c)[1],
     "attention": _attention,
     "clip": _clip,
     "concat": lambda c: c.b.concat([c.fit(x) for x in c.x], c.dim),
-    "conv2d": _convolution,
+    "group_norm": lambda c: c.ours(
+        *map(c.fit, (c.x, c.weight, c.bias)), num_groups=c.num_groups, epsilon=c.eps
+    ),
+    "round": lambda c: c.ours(c.x, decimals=c.decimals or 0),
     "cross_entropy": _cross_entropy,
     "dropout": lambda c: c.b.dropout(c.x, c.p, c.train),
     "einsum": lambda c: c.ours(*map(c.fit, c.tensors), equation=c.equation),
@@ -287,6 +292,7 @@ _OURS: dict[str, Adapter] = {
     "full": _filled,
     "fused_gemm_epilogue": _product,
     "gelu": lambda c: c.ours(c.x, approximate=c.approximate == "tanh"),
+    "hardsigmoid": lambda c: c.ours(c.x, slope=1 / 6),
     "index_put": _index_put,
     "index_select": lambda c: c.ours(c.x, c.b.reshape(c.index, [c.index.size]), axis=c.dim),
     "matmul": lambda c: c.ours(*map(c.fit, c.listed[:2])),
@@ -327,22 +333,20 @@ _OTHERS: dict[str, Adapter] = {
     **_each("full_like new_full fill", _filled),
     **_each("clamp_min clamp_max clip", _clip),
     **{f"__{kind}__": _logic(kind) for kind in ("and", "or", "xor")},
-    "max.dim": lambda c: _extreme_and_index(c, 1),
-    "min.dim": lambda c: _extreme_and_index(c, -1),
+    "max.dim": lambda c: _extreme_and_index(c, "argmax"),
+    "min.dim": lambda c: _extreme_and_index(c, "argmin"),
     "max.other": lambda c: c.math("maximum", *c.listed),
     "min.other": lambda c: c.math("minimum", *c.listed),
-    "conv1d": _convolution,
+    **_each("conv1d conv_transpose1d", _convolution),
     "copy": lambda c: c.b.broadcast(c.fit(c.src), c.shape),
     "detach": lambda c: c.b.detach(c.x),
     "diff": _diff,
-    "floor": _floor,
     "hardtanh": lambda c: _bounded(c, ("less_equal", c.min_val), ("greater_equal", c.max_val)),
     "linalg_vector_norm": _length,
     "index": lambda c: c.b.index(c.x, c.indices),
     "index_add": lambda c: _rows(c, accumulate=True),
     "masked_fill": lambda c: c.b.call("where", c.mask, c.fit(c.value), c.x),
     "neg": lambda c: c.math("multiply", c.x, -1),
-    "reciprocal": lambda c: c.math("divide", 1, c.x),
     "repeat_interleave": _repeat_interleave,
     "scalar_tensor": lambda c: c.fit(c.x),
     "scatter_add": lambda c: _scatter(Call(c.b, c.op, c.arguments | {"reduce": "sum"}, c.result)),
@@ -361,7 +365,11 @@ _OTHERS: dict[str, Adapter] = {
 
 @cache
 def _table() -> dict[str, str]:
-    return {name.partition(".")[0]: op for op in _core.ops() for name in _core.facts(op)[2]}
+    return {
+        name.partition(".")[0]: _core.own_name(op)
+        for op in _core.ops()
+        for name in _core.facts(op)[2]
+    }
 
 
 def convert(b: Builder, overload: str, arguments: dict[str, Any], result: Any) -> Any:

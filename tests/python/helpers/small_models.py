@@ -57,12 +57,14 @@ def bytes_named(call):
     return int(re.search(r"\((\d+) bytes", str(refusal.value))[1])
 
 
-def least_memory(graph, seed):
-    return bytes_named(lambda: sw.autoshard(graph, slow_cluster(seed, graph.mesh.size, 1)))
+def least_memory(graph, seed, microbatches=None):
+    cluster = slow_cluster(seed, graph.mesh.size, 1)
+    return bytes_named(lambda: sw.autoshard(graph, cluster, microbatches=microbatches))
 
 
-def strained(graph, seed):
+def strained(graph, seed, microbatches=None):
     """Its memory is somewhere between the least that would do and what the fastest plan takes."""
-    ample = sw.autoshard(graph, slow_cluster(seed, graph.mesh.size)).estimate.memory_bytes
-    memory = random.Random(seed).uniform(least_memory(graph, seed), ample)
+    ample = sw.autoshard(graph, slow_cluster(seed, graph.mesh.size), microbatches=microbatches)
+    least = least_memory(graph, seed, microbatches)
+    memory = random.Random(seed).uniform(least, ample.estimate.memory_bytes)
     return slow_cluster(seed, graph.mesh.size, int(memory))

@@ -83,6 +83,11 @@ def test_a_plan_that_dispatches_is_stored_dumped_and_verified(name, tmp_path):
     assert len(sw.dump(loaded, axes=["tp"])["calls"]) == len(plan.strategies)
 
 
+def test_a_model_that_takes_use_cache_among_its_keywords_makes_no_cache():
+    model = hf.GraniteMoeForCausalLM(hf.GraniteMoeConfig(**SMALL))
+    assert "experts" in {node["op"] for node in ops_of(sw.import_model(model, batch=2, seq=4))}
+
+
 def test_experts_with_another_gate_keep_their_own_meaning():
     model = hf.MixtralForCausalLM(hf.MixtralConfig(**SMALL, hidden_act="relu"))
     with pytest.warns(UserWarning, match="grouped_mm"):
@@ -100,3 +105,18 @@ def test_the_planner_dispatches_to_the_experts_of_a_large_model():
     assert any(step.kind == "dispatch" for step in plan.steps)
     assert plan.estimate.seconds < 1.01 * plan.lower_bound
     assert sw.verify(plan, shrink=True).ok
+
+
+def test_a_balance_loss_keeps_the_batch_whole():
+    with pytest.raises(ValueError, match=r"microbatches is 2, but .* couples the samples"):
+        sw.propagate(imported("mixtral")[2].on(MESHES[0]), microbatches=2)
+
+
+def test_tokens_are_dispatched_in_each_micro_batch_of_a_pipeline():
+    model, inputs, graph = imported("deepseek")
+    layers = [node["name"] for node in ops_of(graph) if node["op"] == "experts"]
+    ways = {node + end: "t@e" for node in layers for end in ("", ".backward")}
+    stage = graph.on(sw.Mesh([2]), strategies=ways)
+    plan = sw.autoshard(stage, sw.Cluster("a100", cards=4), stages=2, microbatches=3)
+    assert_match(run(plan, torch_arrays(model, inputs)), torch_step(model, inputs))
+    assert_verifies(plan)

@@ -1,7 +1,5 @@
 """Paddle's models against their own results in eager mode."""
 
-import math
-
 import numpy as np
 import paddle
 import paddle.distributed as dist
@@ -11,94 +9,10 @@ from paddle import nn
 
 import shardwise as sw
 from layouts import assert_verifies
-from models import MESHES, SCHEMES, SEQ, VOCABULARY, assert_match, ops_of, run, sharded, tokens
+from models import MESHES, SCHEMES, assert_match, ops_of, run, sharded, tokens
+from paddle_models import HEADS, KV_HEADS, SPLITS, Decoder
 
 pytestmark = pytest.mark.filterwarnings("error:Shardwise has no rule")
-
-WIDTH, HEADS, KV_HEADS, HEAD = 24, 6, 2, 4
-
-
-def mean_loss(logits, labels):
-    losses = F.cross_entropy(logits, labels, reduction="none", ignore_index=-100)
-    return {"loss": losses.sum() / (labels != -100).astype(losses.dtype).sum(), "logits": logits}
-
-
-class Encoder(nn.Layer):
-    def __init__(self, p):
-        super().__init__()
-        self.table = nn.Embedding(VOCABULARY, WIDTH, padding_idx=3)
-        self.layer = nn.TransformerEncoderLayer(WIDTH, HEADS, 40, p, "gelu")
-        self.head = nn.Linear(WIDTH, VOCABULARY)
-
-    def forward(self, ids, mask, labels):
-        return mean_loss(self.head(self.layer(self.table(ids), mask[:, None, None])), labels)
-
-
-class Norm(nn.Layer):
-    def __init__(self):
-        super().__init__()
-        self.weight = self.create_parameter([WIDTH])
-
-    def forward(self, x):
-        return x * paddle.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * self.weight
-
-
-class Block(nn.Layer):
-    """With fused weights, grouped heads and rotary positions."""
-
-    def __init__(self, p):
-        super().__init__()
-        self.p, self.first_norm, self.second_norm = p, Norm(), Norm()
-        self.qkv = nn.Linear(WIDTH, (HEADS + 2 * KV_HEADS) * HEAD, bias_attr=False)
-        self.out = nn.Linear(WIDTH, WIDTH, bias_attr=False)
-        self.gate_up, self.down = nn.Linear(WIDTH, 72, bias_attr=False), nn.Linear(36, WIDTH)
-
-    def forward(self, x, mask, angles):
-        def turned(h):
-            halves = paddle.concat([-h[..., HEAD // 2 :], h[..., : HEAD // 2]], -1)
-            return h * angles.cos() + halves * angles.sin()
-
-        parts = self.qkv(self.first_norm(x)).split([WIDTH, KV_HEADS * HEAD, -1], -1)
-        q, k, v = (part.reshape([0, 0, -1, HEAD]) for part in parts)
-        k, v = (paddle.repeat_interleave(h, HEADS // KV_HEADS, 2) for h in (turned(k), v))
-        mixed = F.scaled_dot_product_attention(turned(q), k, v, mask, self.p)
-        x = x + self.out(mixed.flatten(2))
-        gate, up = self.gate_up(self.second_norm(x)).chunk(2, -1)
-        return x + self.down(F.silu(gate) * up)
-
-
-class Decoder(nn.Layer):
-    def __init__(self, p):
-        super().__init__()
-        self.table, self.norm = nn.Embedding(VOCABULARY, WIDTH), Norm()
-        self.layers = nn.LayerList([Block(p), Block(p)])
-        self.register_buffer("rates", paddle.to_tensor([1.0, 0.01] * 2))
-
-    def forward(self, ids, mask, labels):
-        x = self.table(ids)
-        angles = paddle.arange(paddle.shape(ids)[1]).astype(x.dtype)[:, None, None] * self.rates
-        seen = paddle.tril(paddle.ones([SEQ, SEQ], "bool")) & mask.astype("bool")[:, None, None]
-        hidden = paddle.where(seen, paddle.zeros([], x.dtype), paddle.full([], -math.inf, x.dtype))
-        for layer in self.layers:
-            x = layer(x, hidden, angles)
-        logits = paddle.matmul(self.norm(x), self.table.weight, transpose_y=True)
-        return mean_loss(logits[:, :-1], labels[:, 1:])
-
-
-SPLITS = {
-    Encoder: {
-        "*.[qkv]_proj.weight": "S(1)",
-        "*.out_proj.weight": "S(0)",
-        "*.linear1.weight": "S(1)",
-    },
-    Decoder: {
-        "*.qkv.weight": "S(1,sections=[24,8,8])",
-        "*.gate_up.weight": "S(1,split_factor=2)",
-        "*.out.weight": "S(0)",
-        "*.down.weight": "S(0)",
-        "table.weight": "S(0)",
-    },
-}
 
 
 def arrays_of(model, inputs):
@@ -241,6 +155,17 @@ FUNCTIONS = {
         x.masked_fill(x > 0, 2),
     ),
     "written": written,
+    "attributes of its kernels": lambda x, w, i: (
+        paddle.cummin(x.detach(), -1, "int32")[1],
+        F.mish(x * 9),
+        F.conv2d_transpose(x.reshape([1, 2, 3, 4]), w[:2].reshape([2, 1, 2, 3]), groups=2),
+        paddle.vision.ops.roi_align(
+            x.reshape([1, 2, 3, 4]),
+            paddle.to_tensor([[0, 0, 3, 2]], "float64"),
+            paddle.to_tensor([1], "int32"),
+            2,
+        ),
+    ),
     "others": lambda x, w, i: (
         w[i[0]],
         *paddle.unstack(x),
@@ -269,8 +194,8 @@ def test_an_unknown_op_with_a_list_of_results_has_its_gradient():
 
 
 def test_an_unknown_op_runs_through_paddle_with_a_warning():
-    model = Probe(lambda x, w, i: (paddle.lgamma(x * x + 1), paddle.logcumsumexp(x @ w, 0)))
-    with pytest.warns(UserWarning, match="lgamma: 1 calls, on 384 bytes"):
+    model = Probe(lambda x, w, i: (paddle.i0(x), paddle.logcumsumexp(x @ w, 0)))
+    with pytest.warns(UserWarning, match="i0: 1 calls, on 384 bytes"):
         assert_verifies(assert_imports(model))
 
 
@@ -326,6 +251,24 @@ def test_shard_tensor_and_reshard_become_annotations():
         ("S(0)",),
     )
     assert model.up.weight.is_dist()
+
+
+def test_tensors_on_two_meshes_become_two_stages():
+    first, second = (dist.ProcessMesh(ids, dim_names=["tp"]) for ids in ([0, 1], [2, 3]))
+
+    class Model(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down = nn.Linear(4, 8), nn.Linear(8, 4)
+            self.up.weight = dist.shard_tensor(self.up.weight, first, [dist.Shard(1)])
+
+        def forward(self, x):
+            return self.down(dist.reshard(self.up(x), second, [dist.Shard(0)]))
+
+    plan = sw.propagate(sw.import_model(Model(), [paddle.ones([6, 4])]), backward=True)
+    assert [mesh.process_ids for mesh in plan.stages] == [(0, 1), (2, 3)]
+    assert plan.given["down.weight"].mesh == plan.stages[1]
+    assert sw.verify(plan).ok
 
 
 def test_a_program_and_a_lazy_layer_need_no_values():

@@ -191,6 +191,7 @@ FUNCTIONS = {
         (x * 0).std(1),
         F.relu6(x.relu()),
         x.clamp(min=x[0]),
+        F.hardsigmoid(x - x.detach() + torch.tensor([-3.0, 3] * 3)),
     ),
     "no number": lambda x, w, i: (x * torch.tensor([1, math.nan] * 3)).detach().nansum(0),
     "decomposed": lambda x, w, i: (
@@ -253,8 +254,8 @@ def test_a_constant_mask_becomes_attributes_only_where_they_mean_the_same(functi
 
 
 def test_an_unknown_op_runs_through_pytorch_with_a_warning_and_in_another_process(tmp_path):
-    model = Probe(lambda x, w, i: (torch.lgamma(x * x + 1), *torch.cummax(x @ w, 0)))
-    with pytest.warns(UserWarning, match=r"(?s)cummax.* bytes.*lgamma.*: 1 calls, on 384 bytes"):
+    model = Probe(lambda x, w, i: (torch.i0(x), *torch.kthvalue(x @ w, 2, 0)))
+    with pytest.warns(UserWarning, match=r"(?s)kthvalue.* bytes.*i0.*: 1 calls, on 384 bytes"):
         plan = assert_imports(model, {"i": torch.ones(4)}, {"x": "S(0),S(1)"})
     assert_verifies(plan)
     sw.save(plan, tmp_path / "plan.pb")
