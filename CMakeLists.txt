@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.24)
-project(shardwise VERSION 0.1.0 LANGUAGES CXX)
+project(shardwise VERSION 0.2.0 LANGUAGES CXX)
 
 option(SHARDWISE_EXECUTOR "Build the executor, the host device and the verifier" ON)
 option(SHARDWISE_MODULES "Build the modules for MPI, OpenCL and CUDA, where those are found" ON)
@@ -39,7 +39,7 @@ if(SHARDWISE_EXECUTOR)
   shardwise_require(OpenBLAS libopenblas-dev CONFIG)
   shardwise_require(hwy libhwy-dev CONFIG)
   shardwise_library(exec src/shardwise/exec src/shardwise/comm src/shardwise/devices src/shardwise/devices/host
-                    src/shardwise/devices/native
+                    src/shardwise/devices/native src/shardwise/train
                     src/shardwise/verify src/shardwise/verify/references)
   target_compile_definitions(shardwise_exec PRIVATE SHARDWISE_VERSION="${PROJECT_VERSION}")
   # Neither changes a value, and without them loops with a root or a choice are not vectorised.

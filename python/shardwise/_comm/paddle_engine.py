@@ -14,6 +14,8 @@ from paddle.base import core
 from .engine import Engine, Group, Tensor
 from .launcher import Launch
 
+_stores_made = itertools.count()
+
 
 def _launchers_card() -> str:
     """Where init_parallel_env puts this rank. The launcher's --devices decides."""
@@ -37,7 +39,6 @@ class PaddleEngine(Engine):
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch.rank, launch.size, _launchers_card())
         self._pairs: dict[tuple[int, ...], Group] = {}
-        self._groups_made = 0
 
     def start(self) -> None:
         if not dist.is_initialized():
@@ -68,27 +69,33 @@ class PaddleEngine(Engine):
     def download(self, tensor: Tensor) -> NDArray[Any]:
         return np.asarray(tensor.numpy())
 
-    def new_group(self, members: list[int]) -> Group:
-        self._groups_made += 1
+    def own_store(self, members: list[int]) -> Any:
+        """Every rank calls it, and the members get one on CPUs.
+
+        Paddle's gloo posts the addresses of every group under the same keys, so a rank may read
+        those of another group, and fail or hang. A store for each group keeps them apart.
+        """
+        key = f"shardwise/store/{next(_stores_made)}"
         if self.card != "cpu" or self.rank not in members:
-            return dist.new_group(members)
-        # Paddle's gloo posts the addresses of every group under the same keys, so a rank may read
-        # those of another group, and fail or hang. A store for each group keeps them apart.
+            return None
         common = core.create_or_get_global_tcp_store()
-        key = f"shardwise/store/{self._groups_made}"
-        if self.rank == members[0]:
-            host = dist.ParallelEnv().current_endpoint.rpartition(":")[0]
-            port = _free_port(host)
-            store = core.TCPStore(host, port, True, 1)
-            common.set(key, f"{host}:{port}")
-        else:
+        if self.rank != members[0]:
             host, _, number = common.get(key).decode().rpartition(":")
-            store = core.TCPStore(host, int(number), False, 1)
+            return core.TCPStore(host, int(number), False, 1)
+        host = dist.ParallelEnv().current_endpoint.rpartition(":")[0]
+        port = _free_port(host)
+        store = core.TCPStore(host, port, True, 1)
+        common.set(key, f"{host}:{port}")
+        return store
+
+    def new_group(self, members: list[int]) -> Group:
+        if (store := self.own_store(members)) is None:
+            return dist.new_group(members)
         dist.collective._set_default_store(store)
         try:
             return dist.new_group(members)
         finally:
-            dist.collective._set_default_store(common)
+            dist.collective._set_default_store(core.create_or_get_global_tcp_store())
 
     def _pair(self, peer: int) -> Group:
         return self._pairs.get(tuple(sorted((self.rank, peer))))

@@ -13,6 +13,8 @@ from .layer import SMALL_INTEGERS, Layer, Tensor
 
 Sizes: TypeAlias = tuple[int, ...]
 Labels: TypeAlias = tuple[int, ...]
+Ranges: TypeAlias = Sequence[tuple[int, int]]  # Of global indices, with starts and ends.
+Region: TypeAlias = Sequence[Ranges]  # By dim.
 
 
 class Shard:
@@ -74,6 +76,8 @@ class Operand(NamedTuple):
     shape: Sizes
     labels: Labels  # The factors of each dim in turn, or -1 for a dim without one.
     extents: Sizes  # Their local sizes.
+    whole: Sizes  # The global shape.
+    ranges: Region
 
     @property
     def dtype(self) -> str:
@@ -121,6 +125,7 @@ class Call:
         inputs: Sequence[tuple[Any, ...] | None],
         output: tuple[Any, ...],
         attrs: dict[str, Any],
+        constants: tuple[float, ...],
         run_body: Callable[[], None],
     ) -> None:
         self.kernel = kernel
@@ -128,4 +133,5 @@ class Call:
         self.output = Operand._make(output)
         self.run_body = run_body
         self.attrs = attrs
+        self.constants = constants
         self.layer = self.output.shard.layer

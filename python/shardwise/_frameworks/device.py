@@ -99,13 +99,27 @@ class FrameworkDevice:
         return shard.download()
 
     def copy(self, source: View, target: View) -> None:
-        layer, (read, *here), (written, *there) = self.layer, source, target
-        origin, window = _window(read.size, *here), _window(written.size, *there)
-        if origin is None or window is None:
+        layer, read, written = self.layer, source[0], target[0]
+        dims = [dim for dim, size in enumerate(source[2]) if size != 1]
+        orders = [sorted(dims, key=view[3].__getitem__, reverse=True) for view in (source, target)]
+        origin, window = (
+            _window(shard.size, offset, *(tuple(sizes[dim] for dim in order) for sizes in rest))
+            for (shard, offset, *rest), order in zip((source, target), orders, strict=True)
+        )
+        if (
+            origin is None
+            or window is None
+            or (orders[0] != orders[1] and len(dims) > _MAX_SLICED_DIMS)
+        ):
             return self._copy_by_rows(source, target)
+        size = math.prod(source[2])
         with layer.on(read.card):
-            part = layer("slice", read.tensor.reshape(origin[0]), origin[1])
-            part = part.reshape([side.stop - side.start for side in window[1]])
+            part = read.tensor
+            if size < read.size:
+                part = layer("slice", part.reshape(origin[0]), origin[1])
+            if orders[0] != orders[1]:
+                part = part.reshape([source[2][dim] for dim in orders[0]])
+                part = layer("transpose", part, [*map(orders[0].index, orders[1])])
             if read.card != written.card:
                 part = part.contiguous()
                 # The copy waits for neither, and its target may be a block that was just freed.
@@ -114,8 +128,12 @@ class FrameworkDevice:
         with layer.on(written.card):
             if read.card != written.card:
                 part = layer.fetch(part)
-            whole = written.tensor.reshape(window[0])
-            written.tensor = layer("set_value_with_tensor", whole, window[1], part)
+            if size < written.size:
+                part = part.reshape([side.stop - side.start for side in window[1]])
+                part = layer(
+                    "set_value_with_tensor", written.tensor.reshape(window[0]), window[1], part
+                )
+            written.tensor = part
 
     def _copy_by_rows(self, source: View, target: View) -> None:
         def row(view: View, index: int) -> View:

@@ -66,6 +66,7 @@ class Layer(ABC):
     # The float32 GEMM that its settings select, and whether it may quantise any dtype.
     gemm = "ieee"
     quantises = False
+    passes_nan = False  # Whether its max and min are known to.
     # Which of our activations the gelu of its fused product is. See arithmetic.py.
     fused_gelu = "gelu"
 
@@ -218,7 +219,7 @@ class Layer(ABC):
             turn = self.constant(-1, dtype).reshape([1] * len(x.shape))
             return turn - self.reduce("max", turn - x, axes)
         result = self.cast(self(reduction, x, list(axes)), dtype)
-        if reduction in ("max", "min") and dtype in FLOATS:
+        if reduction in ("max", "min") and dtype in FLOATS and not self.passes_nan:
             # Some kernels pass over NaN.
             result = result + self("sum", self.where(self("not_equal", x, x), x, 0), list(axes))
         return result

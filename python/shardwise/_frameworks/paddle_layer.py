@@ -113,7 +113,8 @@ def _own(activation: str) -> str:
 
 
 class PaddleLayer(Layer):
-    def __init__(self, kind: str, cards: list[int], settings: Settings) -> None:
+    def __init__(self, kind: str, cards: list[int], settings: Settings | None) -> None:
+        """Without `settings`, it leaves those of the process alone."""
         if not paddle.in_dynamic_mode():
             raise ValueError("Paddle is in static mode; call paddle.disable_static() first")
         self.functions = _FUNCTIONS | ({"cast": _cast_on_cpu} if kind == "cpu" else {})
@@ -123,7 +124,7 @@ class PaddleLayer(Layer):
         self.places = {card: place(card) if place else paddle.CPUPlace() for card in cards}
         self._device_guard = getattr(paddle.device, "device_guard", None)
         # Paddle read the environment when it loaded, which may have been before we set it.
-        if settings.use_stride_kernel is not None or kind == "xpu":
+        if settings and (settings.use_stride_kernel is not None or kind == "xpu"):
             on = os.environ[STRIDE_FLAG].lower() in ("1", "true", "t", "yes", "y")
             paddle.set_flags({STRIDE_FLAG: on})
         if kind != "xpu":
@@ -134,7 +135,8 @@ class PaddleLayer(Layer):
         version = core.get_xpu_device_version(cards[0])
         self.listing = xpu_listing(core.get_xpu_device_op_list(version))
         self.quantises = True
-        self.gemm = settings.xpu_gemm(has_tf32=version >= core.XPUVersion.XPU3)
+        if settings:
+            self.gemm = settings.xpu_gemm(has_tf32=version >= core.XPUVersion.XPU3)
 
     @contextlib.contextmanager
     def guard(self, card: int) -> Iterator[None]:

@@ -63,12 +63,14 @@ def _uses_tf32(matmul: Any, precision: str | None) -> bool:
 
 
 class TorchLayer(Layer):
-    def __init__(self, kind: str, cards: list[int], settings: Settings) -> None:
+    def __init__(self, kind: str, cards: list[int], settings: Settings | None) -> None:
+        """Without `settings`, it leaves those of the process alone."""
         self.functions = _FUNCTIONS
         self.native_dtypes = {name: getattr(torch, name) for name in DTYPES}
         super().__init__("torch", kind, cards)
         self.places = {card: torch.device(self.card_name(card)) for card in cards}
-        if kind != "cuda":
+        self.passes_nan = importlib.util.find_spec("torch_xmlir") is None
+        if kind != "cuda" or settings is None:
             return
         matmul = torch.backends.cuda.matmul
         # Half types accumulate in float32.

@@ -26,6 +26,8 @@ def contract(call: Call) -> None:
     a, b, *bias = call.present
     in_a, in_b, in_out = a.sizes, b.sizes, out.sizes
     order = tuple(in_out)
+    if order and order[-1] not in in_b:  # The product then comes out as the output lies.
+        a, b, in_a, in_b = b, a, in_b, in_a
     if a.shard.size == 0 or b.shard.size == 0:
         result = layer.full([1] * max(len(order), 1), 0, accumulator(a.dtype))
     else:
