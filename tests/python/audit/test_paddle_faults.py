@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
@@ -85,3 +86,31 @@ def test_what_eager_paddle_computes_on_two_ranks(tmp_path):
     assert [found[f"to P({kind})"][1] for kind in ("max", "min", "prod")] == [[0]] * 3
     # One rank's rows, called replicated.
     assert [len(rows) for rows in found["softmax"]] == [3, 1]
+
+
+def stands_for(shards, placements, whole):
+    spec = sw.TensorSpec.from_placements(np.shape(whole), sw.Mesh([2, 2]), placements)
+    if spec.partial:
+        shards = [(np.mean if spec.reduce == "avg" else np.sum)(shards[:2], 0)]
+    wanted = [np.asarray(whole)[spec.local_slices(rank)] for rank in range(len(shards))]
+    pairs = zip(shards, wanted, strict=True)
+    return all(np.shape(a) == np.shape(b) and np.allclose(a, b) for a, b in pairs)
+
+
+def test_what_eager_paddle_holds_on_four_ranks(tmp_path):
+    script = Path(__file__).with_name("paddle_shards.py")
+    outcome = launch("paddle", 4, [script], tmp_path, PADDLE_DISTRI_BACKEND="gloo")
+    assert outcome.status == 0, outcome.output
+    ranks = [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in range(4)]
+    raised = {op for op, run in ranks[0].items() if "shape of scale" in run.get("error", "")}
+    assert raised == {"batch_norm", "instance_norm"}
+    right = {
+        op
+        for op, run in ranks[0].items()
+        if op not in raised
+        and stands_for([rank[op]["held"] for rank in ranks], run["placements"], run["expected"])
+    }
+    # Eager mode has other rules for these than the registered ones, or none.
+    assert right == {"amax", "amin", "frobenius_norm", "strided_slice", "gather"}
+    assert [rank["p_norm"]["held"] for rank in ranks[:2]] == [[pytest.approx(5**0.5)], [5]]
+    assert [rank["unbind"]["held"] for rank in ranks[:2]] == [[1, 3], [0, 0]]
