@@ -20,7 +20,7 @@ endfunction()
 
 set(shardwise_config_folder ${CMAKE_INSTALL_LIBDIR}/cmake/shardwise)
 set(shardwise_version_file ${PROJECT_BINARY_DIR}/shardwise-config-version.cmake)
-write_basic_package_version_file(${shardwise_version_file} COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(${shardwise_version_file} COMPATIBILITY SameMajorVersion)
 install(FILES cmake/shardwise-config.cmake ${shardwise_version_file}
         DESTINATION ${shardwise_config_folder} ${shardwise_cpp_component})
 install(EXPORT shardwise-targets NAMESPACE shardwise:: DESTINATION ${shardwise_config_folder}

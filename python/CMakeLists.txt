@@ -1,5 +1,5 @@
 shardwise_require(Python python3-dev 3.10 COMPONENTS Interpreter Development.Module)
-shardwise_require(pybind11 "pybind11 3 from PyPI" 3 CONFIG)
+shardwise_require(pybind11 "pybind11 from PyPI" 3.0.4 CONFIG)
 
 shardwise_sources(sources python/bindings)
 pybind11_add_module(_core NO_EXTRAS ${sources})

@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(toy_device LANGUAGES CXX)
 
-find_package(shardwise 0.1 REQUIRED)
+find_package(shardwise 0.2 REQUIRED)
 
 add_library(shardwise_device_toy MODULE toy_device.cc)
 set_target_properties(shardwise_device_toy PROPERTIES PREFIX "")

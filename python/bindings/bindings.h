@@ -17,6 +17,7 @@ void BindInfer(py::module_& module);
 void BindComm(py::module_& module);
 void BindDevice(py::module_& module);
 void BindVerify(py::module_& module);
+void BindTrain(py::module_& module);
 void BindIo(py::module_& module);
 
 // A class that belongs to the package, so that reprs and pickles do not name

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/container/flat_hash_map.h"
 #include "shardwise/io/request_json.h"
 
 namespace shardwise::python {
@@ -102,6 +103,14 @@ py::tuple ToItems(py::handle value, absl::string_view what) {
   return Steal<py::tuple>(PySequence_Tuple(value.ptr()));
 }
 
+std::optional<int> ToCount(py::handle value, absl::string_view what) {
+  if (value.is_none()) return std::nullopt;
+  const int64_t count = ToInt(value, what);
+  if (!std::in_range<int>(count))
+    Raise(Invalid(what, " is ", count, ", which overflows 32 bits"));
+  return static_cast<int>(count);
+}
+
 std::vector<int64_t> ToInts(py::handle value, absl::string_view what) {
   std::vector<int64_t> ints;
   const std::string entry = absl::StrCat("each entry of ", what);
@@ -176,11 +185,10 @@ Specs ToSpecs(py::handle value, absl::string_view op,
   specs.reserve(items.size());
   bool has_scalars = false;
   for (py::handle item : items) {
-    py::detail::make_caster<TensorSpec> caster;
     if (item.is_none()) {
       specs.emplace_back();
-    } else if (caster.load(item, /*convert=*/false)) {
-      specs.emplace_back(py::detail::cast_op<const TensorSpec&>(caster));
+    } else if (const auto* spec = Held<TensorSpec>(item)) {
+      specs.emplace_back(*spec);
     } else if (names.empty()) {
       Raise(Invalid(op, ": takes no inputs"));
     } else if (what == "input" && IsScalar(item) &&
@@ -225,7 +233,7 @@ Specs WithScalars(absl::string_view op, const Specs& tensors,
     if (IsScalar(operands[i]) && !IsBool(operands[i]) && !IsFloat(widest))
       widest = own(operands[i]);
   }
-  // Bit 0 is for bools, and bit 1 for integers: they keep their own dtype.
+  // Bits 0 to 2 are for bools, integers and floats: they keep their own dtype.
   const auto attempt = [&](int keeping) {
     Specs specs = tensors;
     for (size_t i = 0; i < specs.size(); ++i) {
@@ -233,13 +241,13 @@ Specs WithScalars(absl::string_view op, const Specs& tensors,
       const DType dtype = own(operands[i]);
       const int bit = dtype == DType::kBool    ? 1
                       : dtype == DType::kInt64 ? 2
-                                               : 0;
+                                               : 4;
       specs[i] = Unwrap(TensorSpec::Replicated(
           {}, mesh, (keeping & bit) != 0 ? dtype : first.value_or(widest)));
     }
     return specs;
   };
-  for (const int keeping : {1, 0, 3}) {
+  for (const int keeping : {1, 0, 3, 7}) {
     Specs specs = attempt(keeping);
     if (Declare(op, specs, attrs).ok()) return specs;
   }
@@ -289,16 +297,26 @@ py::object Named(const std::vector<std::string>& names,
   struct Parts {
     py::object type =
         py::module_::import("shardwise._operands").attr("Operands");
-    py::object key = Steal(PyUnicode_InternFromString("_names"));
+    // The attributes that instances share, for the short lists that ops have.
+    absl::flat_hash_map<std::vector<std::string>, py::object> attributes;
   };
   PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<Parts> stored;
-  const auto& [type, key] =
+  auto& [type, known] =
       stored.call_once_and_store_result([] { return Parts(); }).get_stored();
   // What Operands.__new__ does. Calling it would cost a fifth of an inference.
-  py::object operands =
-      Steal(PyTuple_Type.tp_new(reinterpret_cast<PyTypeObject*>(type.ptr()),
-                                py::make_tuple(values).ptr(), nullptr));
-  py::setattr(operands, key, TupleOf(names));
+  auto* kind = reinterpret_cast<PyTypeObject*>(type.ptr());
+  py::object operands = Steal(PyTuple_Type.tp_new(
+      kind, Steal(PyTuple_Pack(1, values.ptr())).ptr(), nullptr));
+  py::object attributes;
+  if (const auto found = known.find(names); found != known.end()) {
+    attributes = found->second;
+  } else {
+    attributes = py::dict(py::arg("_names") = TupleOf(names));
+    if (names.size() <= 16 && known.size() < 1024)
+      known.emplace(names, attributes);
+  }
+  if (PyObject_GenericSetDict(operands.ptr(), attributes.ptr(), nullptr) != 0)
+    throw py::error_already_set();
   return operands;
 }
 

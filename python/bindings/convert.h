@@ -7,12 +7,15 @@
 #include <vector>
 
 #include "python/bindings/errors.h"
+#include "python/bindings/instances.h"
 #include "shardwise/infer/plan.h"
 
 namespace shardwise::python {
 
 // A bool is not an integer here.
 int64_t ToInt(py::handle value, absl::string_view what);
+// None, or an integer of 32 bits.
+std::optional<int> ToCount(py::handle value, absl::string_view what);
 bool ToBool(py::handle value, absl::string_view what);
 double ToFloat(py::handle value, absl::string_view what);
 std::string ToText(py::handle value, absl::string_view what);
@@ -33,10 +36,9 @@ std::vector<int> ToAxes(py::handle value, const Mesh& mesh,
 template <typename T>
 const T& ToInstance(py::handle value, absl::string_view what,
                     absl::string_view wanted) {
-  py::detail::make_caster<T> caster;
-  if (!caster.load(value, /*convert=*/false))
-    RaiseWrongType(what, wanted, value);
-  return py::detail::cast_op<const T&>(caster);
+  const T* held = Held<T>(value);
+  if (held == nullptr) RaiseWrongType(what, wanted, value);
+  return *held;
 }
 
 // Operands by position, from a list, a mapping by name, or a lone value. Absent

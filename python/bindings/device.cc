@@ -46,7 +46,9 @@ py::object FromOperand(const Operand& operand, const Box& ranges) {
   if (!operand.present()) return py::none();
   Shape labels;
   Shape extents;
+  py::list held;
   for (size_t d = 0; d < operand.shape.size(); ++d) {
+    held.append(FromIndices(operand.indices(d)));
     const auto factors = operand.tensor->dims[d].factors();
     if (factors.size() < 2) {
       labels.push_back(operand.label(d));
@@ -60,7 +62,8 @@ py::object FromOperand(const Operand& operand, const Box& ranges) {
   }
   return py::make_tuple(ShardOf(operand.buffer), operand.tensor->name,
                         TupleOf(operand.shape), TupleOf(labels),
-                        TupleOf(extents));
+                        TupleOf(extents), TupleOf(operand.tensor->shape()),
+                        held);
 }
 
 // The arguments of _frameworks.call.Call. They refer to `call`.
@@ -70,7 +73,7 @@ py::tuple FromCall(const KernelCall& call, Evaluator& device) {
     inputs.append(FromOperand(input, call.factors));
   return py::make_tuple(
       call.stage->kernel, inputs, FromOperand(call.output, call.factors),
-      FromAttrs(*call.attrs),
+      FromAttrs(*call.attrs), TupleOf(call.stage->constants),
       py::cpp_function([&] { Check(device.Evaluator::Launch(call)); }));
 }
 
@@ -279,6 +282,19 @@ py::object ShardOf(const BufferPtr& buffer) {
   const auto* ours = dynamic_cast<const PythonBuffer*>(buffer.get());
   if (ours == nullptr) return py::none();
   return py::reinterpret_borrow<py::object>(ours->shard());
+}
+
+BufferPtr BufferOf(py::handle shard) {
+  return std::make_shared<PythonBuffer>(
+      0, ToDType(shard.attr("dtype")), shard.attr("size").cast<int64_t>(),
+      py::reinterpret_borrow<py::object>(shard));
+}
+
+py::list FromIndices(const Indices& indices) {
+  py::list all;
+  for (const Range range : indices.ranges())
+    all.append(py::make_tuple(range.start, range.end()));
+  return all;
 }
 
 Backend ToBackend(py::handle device) {

@@ -13,6 +13,10 @@ Backend ToBackend(py::handle device);
 // The _frameworks.device.Shard that holds the buffer's tensor, or None for a
 // buffer of any other device. The caller holds the GIL.
 py::object ShardOf(const BufferPtr& buffer);
+BufferPtr BufferOf(py::handle shard);
+
+// As pairs of a start and an end.
+py::list FromIndices(const Indices& indices);
 
 }  // namespace shardwise::python
 

@@ -53,7 +53,20 @@ std::string ToPlacements(py::handle layout, const std::string& context) {
   return absl::StrJoin(parts, ",");
 }
 
-// Placements, a DistAttr or a TensorSpec, for a tensor of `type`.
+// A layout's placements, and its mesh if it names one.
+Graph::Pattern ToPattern(std::string glob, py::handle layout,
+                         const std::string& context) {
+  if (py::isinstance<py::tuple>(layout) && py::len(layout) == 2 &&
+      py::isinstance<Mesh>(layout[py::int_(0)])) {
+    return {std::move(glob), ToPlacements(layout[py::int_(1)], context),
+            layout[py::int_(0)].cast<Mesh>()};
+  }
+  const bool has_mesh =
+      py::isinstance<TensorSpec>(layout) || py::isinstance<DistAttr>(layout);
+  return {std::move(glob), ToPlacements(layout, context),
+          has_mesh ? ToMesh(layout.attr("mesh")) : std::nullopt};
+}
+
 DistAttr ToLayout(const Graph& graph, py::handle layout, const TensorSpec& type,
                   const std::string& tensor) {
   const std::string context = "the annotation of " + Quoted(tensor);
@@ -64,12 +77,13 @@ DistAttr ToLayout(const Graph& graph, py::handle layout, const TensorSpec& type,
   } else if (py::isinstance<DistAttr>(layout)) {
     attr = layout.cast<DistAttr>();
   } else {
+    const auto [name, placements, mesh] = ToPattern(tensor, layout, context);
     const absl::StatusOr<DistAttr> parsed = DistAttr::FromPlacements(
-        type.mesh(), type.num_dims(), ToPlacements(layout, context));
+        mesh.value_or(type.mesh()), type.num_dims(), placements);
     Check(WithContext(parsed.status(), context));
     attr = *parsed;
   }
-  return Unwrap(FitAnnotation(tensor, type, attr));
+  return Unwrap(graph.Fit(tensor, type.shape(), attr));
 }
 
 GraphTensor Annotate(Graph& graph, py::handle value, py::handle layout) {
@@ -172,6 +186,11 @@ GraphTensor AddConstant(Graph& graph, py::handle name, py::handle value,
                         py::handle layout, py::handle dtype) {
   const std::string text = ToText(name, "name");
   const Array array = ToArray(value, "constant " + Quoted(text));
+  if (array.size() > kMaxConstantValues) {
+    Raise(Invalid("constant ", Quoted(text), " has ", array.size(),
+                  " values, past the limit of ", kMaxConstantValues,
+                  "; make it a buffer"));
+  }
   const TensorSpec type = Unwrap(
       TensorSpec::Replicated(array.shape(), graph.mesh(),
                              dtype.is_none() ? array.dtype() : ToDType(dtype)));
@@ -205,20 +224,25 @@ GraphTensor AddReshard(Graph& graph, py::handle value, py::handle layout,
   return {copy, source.type};
 }
 
-// With each value as `read` gives it. A key may be an axis's index.
+// Each as `read` gives it. A key may be an axis's index.
 template <typename Read>
-NamedTexts ToNamedTexts(py::handle mapping, const std::string& what,
-                        Read read) {
+auto ToEntries(py::handle mapping, const std::string& what, Read read) {
   if (!IsMapping(mapping)) RaiseWrongType(what, "a mapping", mapping);
-  NamedTexts texts;
+  std::vector<decltype(read(what, mapping, what))> texts;
   for (py::handle key : mapping.attr("keys")()) {
     const std::string name = py::isinstance<py::int_>(key)
                                  ? absl::StrCat(ToInt(key, what))
                                  : ToText(key, "each key of " + what);
-    texts.emplace_back(
-        name, read(mapping[key], absl::StrCat(what, "[", Quoted(name), "]")));
+    texts.push_back(
+        read(name, mapping[key], absl::StrCat(what, "[", Quoted(name), "]")));
   }
   return texts;
+}
+
+std::pair<std::string, std::string> ToNamedText(std::string name,
+                                                py::handle text,
+                                                const std::string& context) {
+  return {std::move(name), ToText(text, context)};
 }
 
 // Those of the arguments that are not None, and otherwise `own`.
@@ -227,7 +251,8 @@ PropagateOptions Overridden(PropagateOptions own,
                             std::optional<bool> backward,
                             std::optional<bool> strict,
                             std::optional<bool> regather, py::handle cost,
-                            py::handle stationary, py::handle strategies) {
+                            py::handle stationary, py::handle strategies,
+                            py::handle microbatches) {
   own.backward = backward.value_or(own.backward);
   own.strict = strict.value_or(own.strict);
   own.regather = regather.value_or(own.regather);
@@ -236,9 +261,12 @@ PropagateOptions Overridden(PropagateOptions own,
     own.cost = ToCostModel(cost, &*mesh);
   }
   if (!stationary.is_none())
-    own.stationary = ToNamedTexts(stationary, "stationary", ToText);
+    own.stationary = ToEntries(stationary, "stationary", ToNamedText);
   if (!strategies.is_none())
-    own.strategies = ToNamedTexts(strategies, "strategies", ToText);
+    own.strategies = ToEntries(strategies, "strategies", ToNamedText);
+  own.microbatches =
+      ToCount(microbatches, "microbatches").value_or(own.microbatches);
+  Check(CheckPipeline({.microbatches = own.microbatches}));
   return own;
 }
 
@@ -247,33 +275,36 @@ std::optional<Mesh> MeshOf(const Graph& graph) {
 }
 
 Graph MakeGraph(py::handle mesh, bool backward, bool strict, bool regather,
-                py::handle cost, py::handle stationary, py::handle strategies) {
+                py::handle cost, py::handle stationary, py::handle strategies,
+                py::handle microbatches) {
   return Graph(ToMesh(mesh),
                Overridden({}, ToMesh(mesh), backward, strict, regather, cost,
-                          stationary, strategies));
+                          stationary, strategies, microbatches));
 }
 
 Graph GraphOn(const Graph& graph, py::handle on, py::handle layouts,
               std::optional<bool> backward, std::optional<bool> strict,
               std::optional<bool> regather, py::handle cost,
-              py::handle stationary, py::handle strategies) {
+              py::handle stationary, py::handle strategies,
+              py::handle microbatches) {
   const std::optional<Mesh> mesh = on.is_none() ? MeshOf(graph) : ToMesh(on);
-  return Unwrap(graph.On(mesh,
-                         layouts.is_none()
-                             ? NamedTexts()
-                             : ToNamedTexts(layouts, "layouts", ToPlacements),
-                         Overridden(graph.options(), mesh, backward, strict,
-                                    regather, cost, stationary, strategies)));
+  return Unwrap(
+      graph.On(mesh,
+               layouts.is_none() ? std::vector<Graph::Pattern>()
+                                 : ToEntries(layouts, "layouts", ToPattern),
+               Overridden(graph.options(), mesh, backward, strict, regather,
+                          cost, stationary, strategies, microbatches)));
 }
 
 Plan PlanGraph(py::handle value, std::optional<bool> backward,
                std::optional<bool> strict, std::optional<bool> regather,
-               py::handle cost, py::handle stationary, py::handle strategies) {
+               py::handle cost, py::handle stationary, py::handle strategies,
+               py::handle microbatches) {
   const Graph& graph = ToInstance<Graph>(value, "graph", "a Graph");
   if (!graph.has_mesh()) Raise(NoMesh("planning"));
   const PropagateOptions options =
       Overridden(graph.options(), graph.mesh(), backward, strict, regather,
-                 cost, stationary, strategies);
+                 cost, stationary, strategies, microbatches);
   // A copy, since another thread could add to the graph once the GIL is gone.
   Flow flow = graph.flow();
   return Unwrap(LongCall([&] { return Propagate(std::move(flow), options); }));
@@ -289,6 +320,12 @@ void BindTensor(py::module_& module) {
       .def_property_readonly(
           "shape",
           [](const GraphTensor& self) { return TupleOf(self.type.shape()); })
+      .def_property_readonly(
+          "grad",
+          [](const GraphTensor& self) {
+            return GraphTensor{absl::StrCat(self.name, ".grad"), self.type};
+          },
+          "Its gradient, to annotate, or for ops to read if it is a weight's.")
       .def_property_readonly("dtype",
                              [](const GraphTensor& self) {
                                return std::string(Name(self.type.dtype()));
@@ -307,22 +344,25 @@ void BindTensor(py::module_& module) {
 void BindGraph(py::module_& module) {
   BindTensor(module);
   const py::none none;
-  auto graph = PublicClass<Graph>(
-      module, "Graph", R"(Many ops on one mesh, with layouts for some tensors.
+  auto graph = PublicClass<Graph>(module, "Graph",
+                                  R"(Many ops, with layouts for some tensors.
 
-A layout is placements such as "S(0),R", a DistAttr or a TensorSpec. propagate()
+A layout is placements such as "S(0),R", a DistAttr, a TensorSpec, or a mesh with
+placements. Another mesh than the graph's is another stage of a pipeline. propagate()
 chooses the rest, under the options given here unless it is told otherwise.)");
   DefineEquality(graph);
   DefineStoredPickle(graph);
   graph
       .def(py::init(&MakeGraph), "mesh"_a = none, py::kw_only(),
            "backward"_a = false, "strict"_a = false, "regather"_a = false,
-           "cost"_a = none, "stationary"_a = none, "strategies"_a = none)
+           "cost"_a = none, "stationary"_a = none, "strategies"_a = none,
+           "microbatches"_a = none)
       .def_property_readonly("mesh",
                              [](const Graph& self) { return MeshOf(self); })
       .def("on", &GraphOn, "mesh"_a = none, "layouts"_a = none, py::kw_only(),
            "backward"_a = none, "strict"_a = none, "regather"_a = none,
            "cost"_a = none, "stationary"_a = none, "strategies"_a = none,
+           "microbatches"_a = none,
            R"(A copy on that mesh, with further annotations and other options.
 
 layouts maps glob patterns to placements. A pattern is matched with the inputs'
@@ -401,6 +441,7 @@ Without grad, no gradient passes through it.)")
   module.def("propagate", &PlanGraph, "graph"_a, py::kw_only(),
              "backward"_a = none, "strict"_a = none, "regather"_a = none,
              "cost"_a = none, "stationary"_a = none, "strategies"_a = none,
+             "microbatches"_a = none,
              R"(Plans a whole graph for the least communication.
 
 With backward, the plan also takes "<output>.grad" and gives "<input>.grad" for
@@ -408,8 +449,8 @@ each input that wants one, lying as that input does. strict refuses to communica
 a tensor anywhere but to its own annotation. regather reshards inputs anew for the
 backward pass, as fully sharded data parallelism does with weights. stationary maps
 mesh axes to "weights" or "activations", whose splits along them then stay.
-strategies maps nodes to the strategies that they must take. Options left out are
-the graph's own.)");
+strategies maps nodes to the strategies that they must take. microbatches cut dim 0
+of the inputs. Options left out are the graph's own.)");
 }
 
 }  // namespace shardwise::python

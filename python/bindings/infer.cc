@@ -1,6 +1,7 @@
 // The inference calls.
 #include "shardwise/infer/infer.h"
 
+#include "python/bindings/arguments.h"
 #include "python/bindings/convert.h"
 #include "shardwise/rule/body.h"
 
@@ -10,7 +11,12 @@ namespace {
 using py::literals::operator""_a;  // NOLINT(misc-unused-using-decls)
 
 const OpDef& ToOp(py::handle name) {
-  return *Unwrap(FindOp(ToText(name, "op")));
+  // The registry takes two locks. Names are immutable, and ops stay for good.
+  static std::pair<py::handle, const OpDef*> last;
+  if (name.is(last.first)) return *last.second;
+  const OpDef* op = Unwrap(FindOp(ToText(name, "op")));
+  std::exchange(last, {name.inc_ref(), op}).first.dec_ref();
+  return *op;
 }
 
 // A framework's tensor as a TensorSpec, and anything else as it is.
@@ -51,7 +57,19 @@ Plan Forward(py::handle name, py::handle inputs, py::handle attrs,
   const Mesh* mesh = MeshFor(specs, options.outputs, on);
   options.cost = ToCostModel(cost, mesh);
   return Search(mesh, [&] {
-    return InferForward(op.name, std::move(specs), given, std::move(options));
+    return InferForward(op, std::move(specs), given, std::move(options));
+  });
+}
+
+// The usual call has no keywords, and needs nothing of pybind11's dispatcher.
+PyObject* EnterForward(PyObject* self, PyObject* const* given, size_t count,
+                       PyObject* keywords) {
+  if (keywords != nullptr || count < 2 || count > 3)
+    return Dispatch(self, given, count, keywords);
+  return Directly([&] {
+    const py::handle none = Py_None;
+    return Instance(Forward(given[0], given[1], count > 2 ? given[2] : none,
+                            none, none, none, none));
   });
 }
 
@@ -125,6 +143,7 @@ pins some or all results, and strategy forces one by its id. With a cost model
 it minimises seconds rather than bytes: give a CostModel, or a dict such as
 {"latency": 1e-5, "bandwidth": {"dp": 25e9, "tp": 300e9}}. An op without inputs
 lies on mesh, or on that of its pinned output.)");
+  EnterBy(module.attr("infer_forward"), EnterForward);
   module.def("infer_backward", &Backward, "op"_a, "inputs"_a, "outputs"_a,
              "attrs"_a = none, py::kw_only(), "cost"_a = none,
              R"(Derives the inputs' layouts from those of some or all outputs.
@@ -162,6 +181,7 @@ the axes on a dim, or leave all but the given axes replicated.)");
     const OpFacts& facts = ToOp(name).facts;
     return py::make_tuple(facts.family, facts.note, facts.aten, facts.paddle);
   });
+  module.def("own_name", [](py::handle name) { return ToOp(name).name; });
   module.def("body_names", &BodyNames);
 }
 

@@ -1,3 +1,4 @@
+#include "python/bindings/arguments.h"
 #include "python/bindings/bindings.h"
 #include "python/bindings/graph.h"
 #include "python/bindings/planner.h"
@@ -33,7 +34,10 @@ PYBIND11_MODULE(_core, module) {
   shardwise::python::BindPlanner(module);
   shardwise::python::BindProblem(module);
   shardwise::python::BindArrayOp(module);
+  shardwise::python::BindTrain(module);
   shardwise::python::BindIo(module);
 
-  shardwise::python::PickleInAnyProtocol(module);  // After every class.
+  // After every class and function.
+  shardwise::python::PickleInAnyProtocol(module);
+  shardwise::python::ExplainBadCalls(module);
 }

@@ -73,7 +73,7 @@ void BindStep(py::module_& module) {
           [](const StepRef& self) { return std::string(Name(self->kind)); },
           "kernel, slice, make_partial, all_gather, reduce_scatter, "
           "all_reduce, "
-          "all_to_all, permute, exchange or transfer.")
+          "all_to_all, permute, exchange, transfer, dispatch or accumulate.")
       .def_property_readonly(
           "tensor", [](const StepRef& self) { return self->tensor; },
           "The tensor that it moves or makes.")
@@ -104,6 +104,12 @@ void BindStep(py::module_& module) {
       .def_property_readonly(
           "comm_seconds",
           [](const StepRef& self) { return Figure(self->comm_seconds); })
+      .def_property_readonly(
+          "repeats",
+          [](const StepRef& self) {
+            return self->is_once ? 1 : self.plan.microbatches();
+          },
+          "How often it runs: for each micro-batch, or once.")
       .def_property_readonly("reason",
                              [](const StepRef& self) { return self->reason; })
       .def("__hash__",
@@ -129,8 +135,21 @@ void BindStep(py::module_& module) {
 }
 
 py::object FromOperands(const Operands& operands) {
-  return Named(operands.names, TupleOf(operands.specs));
+  const py::tuple specs(operands.size());
+  Py_ssize_t i = 0;
+  for (const auto& spec : operands.specs)
+    PyTuple_SET_ITEM(specs.ptr(), i++,
+                     (spec ? Instance(*spec) : py::none()).release().ptr());
+  return Named(operands.names, specs);
 }
+
+// Nearly every inference is followed by this, so it is no pybind11 property.
+PyGetSetDef outputs_getter = {
+    "outputs", [](PyObject* self, void*) {
+      return Directly([&] {
+        return FromOperands(ToInstance<Plan>(self, "self", "a Plan").outputs());
+      });
+    }};
 
 }  // namespace
 
@@ -143,6 +162,8 @@ void BindPlan(py::module_& module) {
   BindStep(module);
   DefineEquality(plan);
   DefineStoredPickle(plan);
+  plan.attr("outputs") = py::reinterpret_steal<py::object>(
+      PyDescr_NewGetSet(ClassOf<Plan>().type, &outputs_getter));
   plan.def_property_readonly("op", &Plan::op)
       .def_property_readonly(
           "attrs", [](const Plan& self) { return FromAttrs(self.attrs()); },
@@ -150,15 +171,18 @@ void BindPlan(py::module_& module) {
       .def_property_readonly("mesh",
                              [](const Plan& self) { return self.mesh(); })
       .def_property_readonly(
+          "stages", [](const Plan& self) { return TupleOf(self.stages()); },
+          "The mesh of each stage of its pipeline. The first is mesh.")
+      .def_property_readonly("chunks", &Plan::chunks,
+                             "The runs of ops that a stage has.")
+      .def_property_readonly("microbatches", &Plan::microbatches)
+      .def_property_readonly(
           "given", [](const Plan& self) { return FromOperands(self.given()); },
           "The inputs as they arrived.")
       .def_property_readonly(
           "inputs",
           [](const Plan& self) { return FromOperands(self.inputs()); },
           "The inputs as the op needs them.")
-      .def_property_readonly(
-          "outputs",
-          [](const Plan& self) { return FromOperands(self.outputs()); })
       .def_property_readonly("steps",
                              [](const Plan& self) {
                                std::vector<StepRef> steps;
@@ -232,7 +256,7 @@ void BindPlan(py::module_& module) {
       .def("__repr__", [](const Plan& self) {
         return absl::StrCat("<Plan ", Printable(self.op()),
                             self.strategy().empty() ? "" : " ", self.strategy(),
-                            " on mesh ", self.mesh().ToString(), ": ",
+                            " on ", ArrangementText(self), ": ",
                             BytesText(self.comm_bytes()), " a device>");
       });
 }

@@ -139,7 +139,8 @@ void BindPlanning(py::module_& module) {
   AddToPlans(
       plan, "lower_bound",
       [](const Planning& p) { return py::cast(p.lower_bound); },
-      "From autoshard: the seconds under which no plan on its mesh fits.");
+      "From autoshard: the seconds under which no plan with its meshes, cuts "
+      "and micro-batches fits.");
   AddToPlans(
       plan, "alternatives",
       [](const Planning& p) {
@@ -174,19 +175,14 @@ Estimate EstimateOf(py::handle plan, py::handle cluster, py::handle optimizer) {
 Plan AutoshardGraph(py::handle graph, py::handle cluster, py::handle optimizer,
                     py::handle recompute, py::handle stages, py::handle chunks,
                     py::handle microbatches) {
-  for (const auto& [name, count] : {std::pair("stages", stages),
-                                    {"chunks", chunks},
-                                    {"microbatches", microbatches}}) {
-    if (!count.is_none() && ToInt(count, name) != 1)
-      Raise(Invalid(
-          name, " is ", ToInt(count, name),
-          ", but plans have no pipelines or micro-batches yet; give 1"));
-  }
   // A copy, since another thread could add to the graph once the GIL is gone.
   const Graph own = ToInstance<Graph>(graph, "graph", "a Graph");
   const Cluster& machines =
       ToInstance<Cluster>(cluster, "cluster", "a Cluster");
-  const AutoshardOptions options = ToAutoshardOptions(optimizer, recompute);
+  AutoshardOptions options = ToAutoshardOptions(optimizer, recompute);
+  options.stages = ToCount(stages, "stages");
+  options.chunks = ToCount(chunks, "chunks");
+  options.microbatches = ToCount(microbatches, "microbatches");
   return Unwrap(LongCall([&] { return Autoshard(own, machines, options); }));
 }
 
@@ -230,7 +226,8 @@ optimizer is "adamw", "sgd" or None.)");
       "chunks"_a = none, "microbatches"_a = none,
       R"(The fastest plan of a training step that fits the cluster's cards.
 
-It chooses the mesh too, unless the graph has one. Annotations bind it. With
+It chooses the mesh too, unless the graph has one, and the counts of stages, chunks
+and microbatches that are None. Annotations bind it. With
 optimizer=None it plans the forward pass. recompute is True (where it pays), False,
 or globs of modules, which force it there and nowhere else. If nothing fits, it
 raises ValueError with the least memory that would.)");

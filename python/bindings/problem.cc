@@ -2,12 +2,20 @@
 // it to another solver.
 #include "python/bindings/convert.h"
 #include "python/bindings/planner.h"
+#include "shardwise/graph/stages.h"
 #include "shardwise/planner/step_problem.h"
 
 namespace shardwise::python {
 namespace {
 
 using py::literals::operator""_a;  // NOLINT(misc-unused-using-decls)
+
+struct PosedGraph {
+  explicit PosedGraph(Draft made) : draft(std::move(made)) {}
+
+  Draft draft;
+  std::unique_ptr<StepProblem> step;
+};
 
 // Shared parts go by their addresses.
 py::dict NumbersOf(const Problem& problem) {
@@ -46,24 +54,36 @@ py::dict NumbersOf(const Problem& problem) {
 }  // namespace
 
 void BindProblem(py::module_& module) {
-  py::class_<StepProblem>(module, "StepProblem")
+  py::class_<PosedGraph>(module, "StepProblem")
       .def(py::init([](const Graph& graph, const Cluster& cluster,
-                       py::handle optimizer, py::handle recompute) {
-             return Unwrap(StepProblem::Create(
-                 graph, cluster, ToAutoshardOptions(optimizer, recompute)));
+                       py::handle optimizer, py::handle recompute,
+                       int microbatches) {
+             const AutoshardOptions options =
+                 ToAutoshardOptions(optimizer, recompute);
+             auto posed = std::make_unique<PosedGraph>(
+                 Unwrap(Unwrap(Drafter::Create(graph, cluster, options))
+                            .Make({.mesh = graph.mesh(),
+                                   .microbatches = microbatches})));
+             posed->step =
+                 Unwrap(StepProblem::Create(posed->draft, 0, cluster, options));
+             return posed;
            }),
            "graph"_a, "cluster"_a, "optimizer"_a = "adamw",
-           "recompute"_a = true)
+           "recompute"_a = true, "microbatches"_a = 1)
       .def("add_all_peaks",
-           [](StepProblem& self) { Check(self.AddAllPeaks()); })
+           [](PosedGraph& self) { Check(self.step->AddAllPeaks()); })
       .def("numbers",
-           [](const StepProblem& self) { return NumbersOf(self.problem()); })
-      .def("terms",
-           [](const StepProblem& self, const Assignment& values) {
-             return self.problem().TermsOf(values);
+           [](const PosedGraph& self) {
+             const py::dict numbers = NumbersOf(self.step->problem());
+             numbers["times"] = self.step->Fastest().weights.size();
+             return numbers;
            })
-      .def("plan", [](const StepProblem& self, const Assignment& values) {
-        return Plan(self.PlanOf(values));
+      .def("terms",
+           [](const PosedGraph& self, const Assignment& values) {
+             return self.step->problem().TermsOf(values);
+           })
+      .def("plan", [](const PosedGraph& self, const Assignment& values) {
+        return Join(self.draft.whole, {self.step->PlanOf(values)}, {});
       });
 }
 

@@ -35,6 +35,7 @@ from ._dump import dump
 from ._import import import_model
 from ._interop import from_framework, to_jax, to_paddle, to_torch
 from ._operands import Operands, RunResult
+from ._parallelize import parallelize
 from ._picture import Picture, show
 from ._register import register_op
 
@@ -71,6 +72,7 @@ __all__ = [
     "infer_grad",
     "load",
     "ops",
+    "parallelize",
     "propagate",
     "register_op",
     "reshard",

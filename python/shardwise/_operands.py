@@ -17,8 +17,13 @@ class Operands(tuple[T, ...]):
 
     def __new__(cls, values: Iterable[T], names: tuple[str, ...]) -> Operands[T]:
         self = tuple.__new__(cls, values)
-        self._names = names
+        vars(self)["_names"] = names
         return self
+
+    def __setattr__(self, name: str, value: object = None) -> None:
+        raise AttributeError("Operands are immutable")
+
+    __delattr__ = __setattr__
 
     @property
     def names(self) -> tuple[str, ...]:

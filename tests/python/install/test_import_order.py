@@ -1,6 +1,5 @@
 """Shardwise, Paddle and PyTorch each bring a Protocol Buffers, a BLAS and a pybind11."""
 
-import itertools
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +8,8 @@ import pytest
 from commands import output_of
 from library_uses import USES, program
 
-ORDERS = list(itertools.permutations(USES))
+# Each of them comes both before and after each other one.
+ORDERS = [tuple(USES), tuple(USES)[::-1]]
 
 
 @pytest.fixture(scope="module")

@@ -132,3 +132,24 @@ BAD_TYPES = {
 def test_bad_input_gets_an_error_that_names_the_cause(message):
     with pytest.raises(TypeError if message in BAD_TYPES else ValueError, match=re.escape(message)):
         (BAD_VALUES | BAD_TYPES)[message]()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: sw.infer_forward("relu", [], ouputs=1), "unknown keyword 'ouputs'; did you mean"),
+        (lambda: sw.infer_forward("relu"), "infer_forward: needs the argument inputs"),
+        (lambda: sw.infer_forward("relu", [], op="relu"), "got op both by position and by keyword"),
+        (lambda: sw.infer_forward("relu", [], {}, None), "at most 3 arguments by position, not 4"),
+        (lambda: sw.Mesh([2], name=["a"]), "Mesh: unknown keyword 'name'; did you mean 'names'"),
+        (lambda: sw.Graph().output(x=1), "output: takes no keyword"),
+        (lambda: sw.Graph().input("x", [2], gard=True), "input: unknown keyword 'gard'"),
+        (lambda: sw.TensorSpec.from_placements([2], mseh=1), "unknown keyword 'mseh'"),
+        (lambda: sw.strategies("relu", [], even_only="x"), "an argument has the wrong type"),
+        (lambda: sw.ops(**{"\ud800": 1}), "ops: takes no keyword"),
+    ],
+)
+def test_arguments_that_do_not_fit_get_one_plain_line(call, message):
+    with pytest.raises(TypeError, match=message) as raised:
+        call()
+    assert "\n" not in str(raised.value)

@@ -49,17 +49,18 @@ def test_the_tables_of_ops_are_those_of_their_entries():
     python("scripts/update_ops_page.py", "--check")
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_main_example_explains_and_checks_every_op(dtype):
-    text = python("examples/ernie_mlp.py", "--shrink", "16", "--dtype", dtype)
+def test_the_main_example_plans_the_model_beside_the_recipe_and_checks_it():
+    text = python("examples/demo.py")
+    assert text.index("rms_norm") < text.index("fused_gemm_epilogue") < text.index("matmul")
     assert "all_reduce of squares over tp" in text
-    assert "reduce_scatter of out over tp" in text
-    assert "largest relative error" in text
-    assert text.endswith("12 of 12 ops match the unsharded result.\n")
+    assert "29,399,294,336 parameters on 1 node of 8 p800, as 2 stages of mesh tp=4, with 4" in text
+    assert float(re.search(r"gap to the bound: (.*?)%", text)[1]) <= 2
+    assert float(re.search(r"It takes (.*) times as long", text)[1]) >= 1
+    assert text.count("on host: ok") == 4
 
 
 def test_the_benchmarks_run():
     # It judges no figure.
     sections = python("benchmarks/run.py", "--quick").split("\n## ")[1:]
-    assert len(sections) == 14
+    assert len(sections) == 15
     assert all(re.search(r"\d", section.splitlines()[-1]) for section in sections)

@@ -27,6 +27,14 @@ def file_of(text, size=0):
         file.truncate(max(size, len(text)))
     return "input.json"
 
+def chain(meshes, rows=4):
+    g = sw.Graph(meshes[0])
+    x = g.input("x", [rows, 2])
+    for i, mesh in enumerate(meshes):
+        x = g.call("matmul", [x, g.weight(str(i), [2, 2], mesh and sw.DistAttr(mesh, [None] * 2))])
+    g.output(g.call("sum", [x]))
+    return g
+
 def register(notation):
     sw.register_op("mine", notation, [], abs)
 
@@ -80,6 +88,24 @@ PAST = {
     "operands": ("sw.infer_forward('concat', product([2], 1)[:1] * 1025)", "at most 1024"),
     "a graph's tensors": ("g.input('last', [])", "limit of 1048576", FULL_GRAPH),
     "a graph's operands": ("sw.propagate(g)", "limit of 4194304 operands", WIDE_GRAPH),
+    "a split factor": ("spec([2**25 + 2], [2], 'S(0,split_factor=16777217)')", "1 to 16777216"),
+    "sections": ("spec([1025], [2], f'S(0,sections={[1] * 1025})')", "1 to 1024"),
+    "a constant": (
+        "sw.Graph(Mesh([2])).constant('c', values)",
+        "16777216",
+        "values = np.arange(2**24 + 1, dtype='float32') % 7",
+    ),
+    "stages by hand": (
+        "sw.propagate(chain([Mesh([1], process_ids=[i]) for i in range(1025)]))",
+        "1024",
+    ),
+    "stages": ("sw.autoshard(chain([None]), sw.Cluster('a100', nodes=1025), stages=1025)", "1024"),
+    "micro-batches": ("sw.propagate(chain([Mesh([2])], 65537), microbatches=65537)", "65536"),
+    "the planner's axes": (
+        "sw.autoshard(chain([Mesh([2] * 4)]), sw.Cluster('a100', nodes=2))",
+        "3 ",
+    ),
+    "a cluster's cards": ("sw.Cluster('a100', nodes=2**17 + 1)", "1048576"),
     "a notation's tensors": (
         "register(' '.join(f'x{i}[m]' for i in range(256)) + ' -> out[m]')",
         "256",

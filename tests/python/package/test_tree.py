@@ -19,6 +19,7 @@ FOLDERS = [
     "exec",
     "comm",
     "devices",
+    "train",
     "verify",
 ]
 # Kernels, their primitives and references belong to their ops. The rest is the engine.
@@ -47,8 +48,8 @@ def test_running_needs_nothing_of_io():
 
 def test_no_engine_file_names_an_op():
     declared = "".join(code for _, code in code_in(ROOT / "rules"))
-    # Some ops share their names with a reduction or a step.
-    words = {"sum", "mean", "max", "min", "prod", "any", "all", "slice"}
+    # Some ops share their names with a reduction, a step or an optimizer.
+    words = {"sum", "mean", "max", "min", "prod", "any", "all", "slice", "sgd", "adamw"}
     names = {f'"{op}"' for op in sw.ops() if op not in words and f'"{op}"' in declared}
     assert '"matmul"' in names
     for path, code in code_in(SOURCES):

@@ -6,6 +6,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import weakref
 
 import pytest
 
@@ -114,3 +115,21 @@ def test_a_long_call_releases_the_gil_and_stops_on_ctrl_c(call, after):
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert result.returncode == -signal.SIGINT, result.stderr
     assert result.stderr.splitlines()[-1] == "KeyboardInterrupt"
+
+
+def test_a_plan_and_its_outputs_are_freed_and_cannot_be_changed():
+    x = sw.TensorSpec([4, 4], sw.Mesh([2]), [0, None])
+    counts = sys.getrefcount(sw.Plan), sys.getrefcount(sw.TensorSpec)
+    for _ in range(100):
+        assert sw.infer_forward("relu", [x]).outputs == [x]
+    assert (sys.getrefcount(sw.Plan), sys.getrefcount(sw.TensorSpec)) == counts
+    plan = sw.infer_forward("relu", [x])
+    with pytest.raises(AttributeError, match="immutable"):
+        plan.outputs.note = 1
+    out = plan.outputs[0]
+    out.__init__([8], x.mesh)
+    plan.__setstate__(sw.infer_forward("exp", [x]).__getstate__())
+    assert (out, plan.op) == (x, "relu")
+    weak = weakref.ref(plan)
+    del plan
+    assert weak() is None
