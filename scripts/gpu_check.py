@@ -113,7 +113,7 @@ def run(part: Part, limit: float, environment: dict[str, str]) -> str:
         process = subprocess.Popen(
             part.command,
             cwd=ROOT / "tests/python",
-            env=environment | {"SHARDWISE_TEST_DEVICE": part.device},
+            env=environment | {"SHARDWISE_TEST_DEVICE": part.device, "SHARDWISE_THOROUGH": "1"},
             stdout=log,
             stderr=log,
         )

@@ -27,11 +27,13 @@ if(SHARDWISE_EXECUTOR)
   shardwise_test(verify verify shardwise::exec)
   shardwise_test(io io shardwise::exec)
   shardwise_test(devices devices shardwise::exec hwy::hwy)
-  # Again with the work-groups and packs that a GPU gets, and so that `cuda` gets.
-  add_test(NAME devices_as_gpu COMMAND devices_test --gtest_brief=1 --gtest_filter=*/opencl)
+  # There `opencl` has the work-groups and packs of a GPU, and so of `cuda`. Here it has a CPU's.
+  # PoCL builds two kernels a second, so the tests of many kernels leave that to the Python sweeps.
+  add_test(NAME devices_as_cpu COMMAND devices_test --gtest_brief=1
+           --gtest_filter=*.L*/opencl:*.Half*/opencl:*.Strided*/opencl:*.Many*/opencl)
   # PoCL would spend most of the time optimising.
-  set_tests_properties(devices devices_as_gpu PROPERTIES ENVIRONMENT POCL_EXTRA_BUILD_FLAGS=-cl-opt-disable)
-  set_property(TEST devices_as_gpu APPEND PROPERTY ENVIRONMENT SHARDWISE_OPENCL_AS_GPU=1)
+  set_tests_properties(devices devices_as_cpu PROPERTIES ENVIRONMENT POCL_EXTRA_BUILD_FLAGS=-cl-opt-disable)
+  set_property(TEST devices APPEND PROPERTY ENVIRONMENT SHARDWISE_OPENCL_AS_GPU=1)
 
   if(TARGET shardwise_device_cuda)
     shardwise_test(cuda_compile cuda shardwise::exec CUDA::nvrtc)

@@ -1,4 +1,4 @@
-// Compiles for a GPU every kernel that a built-in op prints. It needs none.
+// Compiles for a GPU the kernels of every built-in body. It needs none.
 #include <gtest/gtest.h>
 
 #include <cstring>
@@ -13,10 +13,11 @@
 namespace shardwise {
 namespace {
 
-// It runs nothing. Whatever is read back is 0, which is a valid index.
+// It runs nothing. Whatever is read back is the int64 `read`.
 class Recorder final : public native::Driver {
  public:
-  explicit Recorder(std::set<std::string>& sources) : sources_(sources) {}
+  Recorder(std::set<std::string>& sources, const int64_t& read)
+      : sources_(sources), read_(read) {}
 
   native::DriverTraits traits() const override { return {}; }
   absl::Status AddQueue(int) override { return {}; }
@@ -24,7 +25,7 @@ class Recorder final : public native::Driver {
     return std::make_shared<int>();
   }
   absl::Status Read(int, void*, int64_t bytes, void* to) override {
-    std::memset(to, 0, bytes);
+    std::memcpy(to, std::vector(bytes / 8 + 1, read_).data(), bytes);
     return {};
   }
   absl::Status Copy(native::Address, native::Address, int64_t) override {
@@ -42,11 +43,12 @@ class Recorder final : public native::Driver {
 
  private:
   std::set<std::string>& sources_;
+  const int64_t& read_;
 };
 
 class CompileTest : public testing::Test {
  protected:
-  void Record(const Plan& plan) {
+  void Record(const Plan& plan, DType dtype = DType::kFloat32) {
     Arrays arrays;
     for (const auto& spec : plan.given().specs) {
       arrays.emplace_back();
@@ -54,10 +56,11 @@ class CompileTest : public testing::Test {
     }
     ASSERT_EQ(shardwise::Run(plan, arrays, backend_).status(),
               absl::OkStatus());
-    for (const Step& step : plan.steps()) kernels_.insert(step.kernel);
+    for (const Step& step : plan.steps()) kernels_.emplace(step.kernel, dtype);
   }
 
-  // False if the op does not take `dtype`.
+  // The plans that bring a new kernel: other strategies and attributes differ
+  // mostly in their loops. False if the op does not take `dtype`.
   bool Record(const std::string& op, DType dtype) {
     const auto calls = SweptCalls(op, mesh_, dtype);
     if (!calls.ok()) return false;
@@ -65,7 +68,12 @@ class CompileTest : public testing::Test {
       if (call.sizes != 1) continue;
       const auto plans = Strategies(op, call.inputs, call.attrs,
                                     {.partial_inputs = false}, {}, mesh_);
-      for (const Plan& plan : *plans) Record(plan);
+      for (const Plan& plan : *plans) {
+        if (absl::c_any_of(plan.steps(), [&](const Step& step) {
+              return !kernels_.contains({step.kernel, dtype});
+            }))
+          Record(plan, dtype);
+      }
     }
     return true;
   }
@@ -80,19 +88,34 @@ class CompileTest : public testing::Test {
 
   const Mesh mesh_ = *Mesh::Create({2});
   std::set<std::string> sources_;
-  std::set<std::string> kernels_;
+  std::set<std::pair<std::string, DType>> kernels_;
+  int64_t read_ = 0;  // A valid index.
   const Backend backend_{
-      native::MakeNativeDevice("recorder", std::make_unique<Recorder>(sources_),
-                               {0}),
+      native::MakeNativeDevice(
+          "recorder", std::make_unique<Recorder>(sources_, read_), {0}),
       HostBackend().communicator};
 };
 
-TEST_F(CompileTest, EveryBodyCompilesForHopper) {
+TEST_F(CompileTest, EveryBodyCompilesToPtx) {
+  const auto whole = [&](const Shape& shape, DType dtype = DType::kFloat32) {
+    return *TensorSpec::Replicated(shape, mesh_, dtype);
+  };
+  read_ = 1;  // The count of boxes.
+  const Plan boxed = *InferForward(
+      "roi_align",
+      {whole({1, 2, 3, 3}), whole({1, 4}), whole({1}, DType::kInt32)},
+      {{"output_size", std::vector<int64_t>{2, 2}}});
+  Record(boxed);
+  Record(*InferGrad(boxed));
+  read_ = 0;
   for (const std::string& op : Ops())
     EXPECT_TRUE(Record(op, DType::kFloat32) || Record(op, DType::kInt32)) << op;
-  for (const std::string& body : BodyNames())
-    EXPECT_TRUE(kernels_.contains(body)) << body;
-  ExpectAllCompile(90);
+  for (const std::string& body : BodyNames()) {
+    EXPECT_TRUE(kernels_.contains({body, DType::kFloat32}) ||
+                kernels_.contains({body, DType::kInt32}))
+        << body;
+  }
+  ExpectAllCompile(999);
 }
 
 TEST_F(CompileTest, EveryDTypeAndPrimitiveCompilesForTuring) {

@@ -20,13 +20,14 @@ import shardwise as sw
 from shardwise import _comm
 from shardwise._arrays import numpy_dtype
 
+sys.path.append(str(Path(__file__).parents[1] / "helpers"))
+from effort import THOROUGH
+from pipelines import arrays_for, in_two_stages, language_model, unpipelined
+
 DEVICE = sys.argv[1]
 RANK, SIZE = _comm.launch().rank, _comm.launch().size
 MESH = sw.Mesh([2, 2] if SIZE == 4 else [SIZE])
 LAST = SIZE - 1
-SIX_OPS = [
-    op + grad for op in ("matmul", "fused_gemm_epilogue", "rms_norm") for grad in ("", "_grad")
-]
 REDUCTIONS = {
     "float64": ["sum", "avg"],
     "float32": ["sum", "avg", "max", "min", "prod"],
@@ -149,9 +150,8 @@ def sweep(op, device):
 
 
 def sweeps():
-    """A framework's kernels are slow, and have a whole sweep of their own in one process. Its
-    collectives are slow too, so they get the ops that between them use every kind."""
-    ops = SIX_OPS if sw.Device("host").comm == "mpi" else ["matmul", "rms_norm_grad"]
+    """A framework's kernels are slow, and have a whole sweep of their own in one process."""
+    ops = ["matmul", *["rms_norm_grad", "fused_gemm_epilogue"] * THOROUGH]
     return [*(sweep(op, "host") for op in ops), sweep("rms_norm", DEVICE)]
 
 
@@ -167,6 +167,22 @@ def dispatches():
         ]
     ]
     return [[report.ok, report.coverage["collectives"]["dispatch"]] for report in reports]
+
+
+def pipeline():
+    """2 stages and 4 micro-batches, with a weight that both stages read."""
+    graph, device = language_model(), sw.Device(DEVICE)
+    plan = in_two_stages(graph, sw.Mesh([2]), sw.Mesh([2], process_ids=[2, 3]), microbatches=4)
+    arrays = arrays_for(plan)
+    result = sw.run(plan, arrays, device=device)
+    expected = unpipelined(graph, arrays)
+    return {
+        "errors": {
+            name: float(abs(result.outputs[name] - x).max()) for name, x in expected.items()
+        },
+        "bytes": [result.comm_bytes, plan.comm_bytes],
+        "report": str(sw.verify(plan, device=sw.Device("host"))),
+    }
 
 
 def run_matmul(device):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from effort import THOROUGH
 from launchers import LAUNCHERS, launch
 
 JOB = Path(__file__).with_name("job.py")
@@ -41,12 +42,12 @@ class Job:
 @pytest.fixture(scope="module", params=LAUNCHERS)
 def job(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    parts = ["reshards", "transfers", "dtypes", "sweeps", "dispatches", "errors", "die"]
+    parts = ["reshards", "transfers", "dtypes", "sweeps", "dispatches", "pipeline", "errors", "die"]
     return Job(folder, request.param, 4, *parts)
 
 
 def test_the_core_ops_pass_on_a_2x2_mesh(job):
-    assert len(job["sweeps"]) == (7 if job.launcher == "mpi" else 3)
+    assert len(job["sweeps"]) == (4 if THOROUGH else 2)
     for ok, communicator, text in job["sweeps"]:
         assert ok, text
         assert communicator == job.launcher
@@ -54,6 +55,14 @@ def test_the_core_ops_pass_on_a_2x2_mesh(job):
 
 def test_tokens_reach_their_experts_with_the_bytes_that_their_ids_imply(job):
     assert job["dispatches"] == [[True, 3], [True, 5]]
+
+
+def test_a_pipeline_gives_the_unpipelined_loss_and_gradients(job):
+    found = job["pipeline"]
+    assert len(found["errors"]) == 10
+    assert max(found["errors"].values()) < 1e-6
+    assert found["bytes"][0] == found["bytes"][1] > 0
+    assert ": ok" in found["report"], found["report"]
 
 
 def test_uneven_and_empty_shards_and_their_bytes_match_one_process(job):

@@ -7,11 +7,36 @@ import sys
 import pytest
 
 import shardwise as sw
+from effort import THOROUGH
 from launchers import launch
 from op_table import OPS as EVERY_OP
 from op_table import usual_dtype
 
 OPS = [op + end for op in ("matmul", "fused_gemm_epilogue", "rms_norm") for end in ("", "_grad")]
+
+# Some with each kind of loop, of primitive and of indexing.
+SAMPLE = [
+    "argmax",
+    "bitwise_xor",
+    "cast",
+    "conv2d",
+    "cumsum",
+    "dropout",
+    "embedding",
+    "embedding_grad",
+    "erf",
+    "floor_divide",
+    "log1p",
+    "pow",
+    "prod",
+    "roi_align",
+    "sin_grad",
+    "softmax",
+    "sort",
+    "tanh",
+    "where",
+    "adamw",
+]
 
 UNDER_MPI = """
 import sys
@@ -48,16 +73,17 @@ def check(report, device):
     assert all(card in str(report.coverage) for card in device.cards[:4])
 
 
-@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", *["float64", "float16"] * THOROUGH])
 @pytest.mark.parametrize("op", OPS)
 def test_every_strategy_passes_on_four_ranks(device, op, dtype):
     check(sw.verify(op, device=device, mesh=sw.Mesh([4]), dtype=dtype, shapes="small"), device)
 
 
 @pytest.mark.parametrize("part", range(4))
-def test_every_op_passes(device, part):
+def test_the_other_ops_pass(device, part):
     as_gpu = {"SHARDWISE_OPENCL_AS_GPU": "1"}
-    ops = EVERY_OP[part * len(EVERY_OP) // 4 : (part + 1) * len(EVERY_OP) // 4]
+    # PoCL builds two kernels a second.
+    ops = (EVERY_OP if THOROUGH else SAMPLE)[part::4]
     words = [word for op in ops for word in (op, usual_dtype(op))]
     subprocess.run(
         [sys.executable, "-c", SWEEP, device.name, *words], env=os.environ | as_gpu, check=True
@@ -79,7 +105,7 @@ def test_integer_products_are_exact(device):
 
 
 def test_the_sweep_passes_with_one_rank_a_process(tmp_path):
-    command = [sys.executable, "-c", UNDER_MPI, *OPS]
+    command = [sys.executable, "-c", UNDER_MPI, *(OPS if THOROUGH else ["rms_norm"])]
     outcome = launch("mpi", 2, command, tmp_path, POCL_EXTRA_BUILD_FLAGS="")
     assert outcome.status == 0, outcome.output
     assert outcome.output.count("all passed") == 2

@@ -11,6 +11,7 @@ import pytest
 
 import shardwise as sw
 from commands import ROOT
+from effort import THOROUGH
 from frameworks import FUSED_OPS, SIX_OPS, spec, sweep
 from peer_cases import cases
 from shardwise._arrays import numpy_dtype
@@ -23,14 +24,19 @@ def runs_of(dtype, cards):
     """Each strategy of each call that is compared with PyTorch, and of its gradient."""
     mesh = sw.Mesh([cards])
     for op, arrays, attrs in cases():
-        kinds = [dtype if a.dtype == "float64" else a.dtype for a in arrays]
-        specs = [sw.TensorSpec(a.shape, mesh, dtype=k) for a, k in zip(arrays, kinds, strict=True)]
+        specs = [
+            None
+            if a is None
+            else sw.TensorSpec(a.shape, mesh, dtype=dtype if a.dtype == "float64" else a.dtype)
+            for a in arrays
+        ]
         if attrs.get("dtype") == "float64":
             attrs = attrs | {"dtype": dtype}
         try:
             plans = sw.strategies(op, specs, attrs, partial_inputs=False, mesh=mesh)
-        except ValueError:
-            assert dtype == "int64"
+        except ValueError as error:
+            # The statistics and the optimizers' state of a half type are float32.
+            assert dtype == "int64" or ("16" in dtype and "must be float32" in str(error)), error
             continue
         with contextlib.suppress(ValueError):  # It has none.
             grad = sw.infer_grad(plans[0])
@@ -41,7 +47,7 @@ def runs_of(dtype, cards):
 @pytest.mark.parametrize(
     ("generation", "dtype", "strides", "cards"),
     [
-        ("KL3", "float32", False, range(8)),
+        ("KL3", "float32", False, range(8 if THOROUGH else 3)),
         ("KL3", "bfloat16", True, [5, 2]),
         ("KL3", "int64", False, [5, 2]),
         ("KL2", "float16", False, [5, 2]),
@@ -55,11 +61,13 @@ def test_every_op_keeps_to_its_card_and_to_the_op_list(
     ran, refused = set(), set()
     for plan in runs_of(dtype, len(cards)):
         ones = [s and np.ones(s.shape, numpy_dtype(s.dtype)) for s in plan.given]
+        if "boxes_num" in plan.given.names:
+            ones[plan.given.names.index("boxes_num")][0] = 2  # There are 4 boxes in 3 images.
         try:
             sw.run(plan, ones, device=device)
         except RuntimeError as error:
-            assert "has no kernel" in str(error)
-            refused.add("int8" if str(error).endswith("for int8") else plan.op)
+            assert "has no kernel" in str(error) or str(error).endswith("has no int8")
+            refused.add("int8" if str(error).endswith(" int8") else plan.op)
         else:
             ran.update(step.kernel for step in plan.steps if step.kind == "kernel")
     assert not model.faults
@@ -207,7 +215,7 @@ def test_fused_kernels_keep_the_rules_whatever_the_norm_returns(card_model, alon
     assert not model.faults
 
 
-@pytest.mark.parametrize(("generation", "sweeps_made"), [("KL2", 12), ("KL3", 18)])
+@pytest.mark.parametrize(("generation", "sweeps_made"), [("KL3", 18), *[("KL2", 12)] * THOROUGH])
 def test_the_guides_commands_work_as_written(
     card_model, generation, sweeps_made, monkeypatch, tmp_path, capsys
 ):

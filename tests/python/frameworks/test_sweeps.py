@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import shardwise as sw
+from effort import THOROUGH
 from frameworks import DEVICES, FLOATS, SIX_OPS, spec, sweep
-from op_table import OPS, usual_dtype
+from op_calls import calls_of, plan_of
+from op_table import COSTLY, OPS, usual_dtype
 
 COLLECTIVES = {"all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute", "exchange"}
 
@@ -101,7 +103,12 @@ def test_a_run_leaves_the_callers_arrays_alone_and_counts_the_hosts_bytes(device
 @pytest.mark.parametrize("device", DEVICES)
 def test_every_other_op_passes(device, op):
     dtype = usual_dtype(op, "float32" if device.startswith("paddle") else "bfloat16")
-    assert_ran_cleanly(sweep(op, device, dtype=dtype))
+    if op in COSTLY and not THOROUGH:
+        plan = plan_of(op, *calls_of(op, (3, 5, 7), sw.Mesh([2]), dtype)[0])
+        for one in sw.strategies(op, plan.given, plan.attrs)[:1]:
+            assert_ran_cleanly(sw.verify(one, device=device))
+    else:
+        assert_ran_cleanly(sweep(op, device, dtype=dtype))
 
 
 @pytest.mark.parametrize("device", DEVICES)
