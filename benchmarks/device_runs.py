@@ -1,6 +1,6 @@
 """Times whole runs on a device beside the host, with the upload of inputs and download of results.
 
-The sizes are those of examples/ernie_mlp.py's vision block.
+The sizes are those of an MLP of ERNIE-4.5-VL's vision tower.
 """
 
 from functools import partial

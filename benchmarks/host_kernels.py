@@ -1,6 +1,6 @@
 """Times the host's fused_gemm_epilogue and rms_norm beside NumPy and PyTorch, through sw.run.
 
-The sizes are those of examples/ernie_mlp.py. Every side gets all the CPUs, and allocates its
+The sizes are those of ERNIE-4.5-VL's MLPs. Every side gets all the CPUs, and allocates its
 results. PyTorch has no kernel for rms_norm's gradient on a CPU, so that one comes from autograd.
 """
 
@@ -11,7 +11,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401 (it teaches NumPy "bfloat16")
 import numpy as np
 import torch
-from measure import against, figure, in_turn, parser, row, seconds, table
+from measure import figure, in_turn, parser, row, seconds, table
 from scipy.special import ndtr
 from torch.nn import functional
 
@@ -93,7 +93,7 @@ def linear(m: int, k: int, n: int, gelu: bool, quick: bool) -> None:
         ],
     }.items():
         ours, *peers = times = milliseconds(works, quick, 2)
-        row(f"{m}, {k}, {n}", activation, name, *map(figure, times), against(min(peers) / ours, 1))
+        row(f"{m}, {k}, {n}", activation, name, *map(figure, times), figure(min(peers) / ours))
 
 
 def norm(shape: list[int], dtype: str, quick: bool) -> None:
@@ -122,9 +122,9 @@ def norm(shape: list[int], dtype: str, quick: bool) -> None:
         ),
     ]:
         ours, theirs, copying = milliseconds([*works, lambda: copy.copy_(tx)], quick, 10)
-        # A copy moves two tensors. Either goal will do.
+        # A copy moves two tensors.
         share = copying * tensors / 2 / ours
-        ratio = against(theirs / ours, 2 if share < 0.8 else 0)
+        ratio = figure(theirs / ours)
         row(shape, dtype, name, figure(ours), figure(theirs), ratio, f"{share:.0%}")
 
 

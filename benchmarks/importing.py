@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from measure import against, figure, parser, row, seconds, table
+from measure import figure, parser, row, seconds, table
 
 import shardwise as sw
 
@@ -49,7 +49,7 @@ def main() -> None:
     title = "Llama-3 8B with 128 x 8192 tokens, under its tp_plan on 2x4, in seconds"
     columns = ["torch.export", "the rest of the import", "ratio", "propagate", "verify --shrink"]
     table(title, *columns, "its peak, MiB")
-    ratio = against(ours / exporting[-1], 1, at_most=True)
+    ratio = figure(ours / exporting[-1])
     row(*map(figure, (exporting[-1], ours)), ratio, *map(figure, (planning, checking, peak)))
 
 

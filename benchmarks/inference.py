@@ -1,7 +1,7 @@
 """Times infer_forward from Python beside DTensor's propagation, on meshes of 1 to 4 axes.
 
 Each of our calls has a new shape, and includes reading plan.outputs. DTensor repeats one shape,
-which is faster for it: only its cache of whole answers is bypassed.
+which is faster for it: its cache of whole answers is bypassed, or else hit.
 """
 
 import itertools
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from dtensor import device_mesh, spec_like
-from measure import against, figure, in_turn, parser, row, seconds, table
+from measure import figure, in_turn, parser, row, seconds, table
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._op_schema import OpSchema
 from torch.distributed.tensor._ops import single_dim_strategy
@@ -28,7 +28,6 @@ class Work(NamedTuple):
     inputs: list[tuple[str, str]]
     peer: Any
     arguments: Callable[..., tuple[Any, ...]]  # The peer's, from its specs of our inputs.
-    goals: tuple[int, ...]
 
 
 X = ("mk", "S(0) S(1) R S(0)")
@@ -39,7 +38,7 @@ ROWS, WEIGHT = ("bmk", X[1]), ("k", "R R R R")
 
 
 def product(inputs: list[tuple[str, str]]) -> Work:
-    return Work("matmul", inputs, ATEN.mm.default, lambda x, y: (x, y), (250, 1000, 1000, 1000))
+    return Work("matmul", inputs, ATEN.mm.default, lambda x, y: (x, y))
 
 
 def linear(inputs: list[tuple[str, str]]) -> Work:
@@ -65,19 +64,17 @@ PROPAGATED = {
         [ROWS, WEIGHT],
         ATEN._fused_rms_norm.default,
         lambda x, weight: (x, list(weight.shape), weight, 1e-6),
-        (200,) * 4,
     ),
     "rms_norm_grad": Work(
         "rms_norm_grad",
         [ROWS, WEIGHT, ("bm", X[1]), ROWS],
         ATEN._fused_rms_norm_backward.default,
         norm_grad_arguments,
-        (200,) * 4,
     ),
 }
 SEARCHED = {
-    "matmul, fitting": product(FITTING)._replace(goals=(100,) * 4),
-    "matmul, conflicting": product(CONFLICTING)._replace(goals=(100,) * 4),
+    "matmul, fitting": product(FITTING),
+    "matmul, conflicting": product(CONFLICTING),
 }
 SERIAL = itertools.count()
 
@@ -102,9 +99,34 @@ def pruned_search(schema: Any) -> None:
     assert found is not None, "DTensor's pruned search declined the call"
 
 
-def compare(work: Work, peer: Callable[[Any], object], axes: int, quick: bool) -> str:
+def new_schema(op: Any, arguments: tuple[Any, ...]) -> Any:
+    info = PROPAGATOR.op_to_schema_info_for_single_dim_strategy.get(op)
+    return OpSchema(op, arguments, {}, schema_info=info)
+
+
+def uncached(op: Any, arguments: tuple[Any, ...]) -> float:
+    schema = new_schema(op, arguments)
+    return seconds(lambda: PROPAGATOR.propagate_op_sharding_non_cached(schema))
+
+
+def pruned(op: Any, arguments: tuple[Any, ...]) -> float:
+    schema = new_schema(op, arguments)
+    return seconds(lambda: pruned_search(schema))
+
+
+def cached(op: Any, arguments: tuple[Any, ...]) -> float:
+    """With a new schema for each call, as its dispatch in Python makes."""
+
+    def hits(count: int) -> None:
+        for _ in range(count):
+            PROPAGATOR.propagate_op_sharding(new_schema(op, arguments))
+
+    hits(1)
+    return seconds(lambda: hits(1000)) / 1000
+
+
+def compare(work: Work, peer: Callable[..., float], axes: int, quick: bool) -> str:
     mesh = sw.Mesh([2] * axes)
-    info = PROPAGATOR.op_to_schema_info_for_single_dim_strategy.get(work.peer)
 
     def ours() -> float:
         calls = [new_inputs(work, mesh) for _ in range(2 if quick else 1000)]
@@ -117,22 +139,22 @@ def compare(work: Work, peer: Callable[[Any], object], axes: int, quick: bool) -
 
     with device_mesh(mesh.shape) as their_mesh:
         specs = [spec_like(spec, their_mesh) for spec in new_inputs(work, mesh)]
-        schema = OpSchema(work.peer, work.arguments(*specs), {}, schema_info=info)
+        arguments = work.arguments(*specs)
 
         def theirs() -> float:
-            return min(seconds(lambda: peer(schema)) for _ in range(1 if axes > 2 else 3))
+            return min(peer(work.peer, arguments) for _ in range(1 if axes > 2 else 3))
 
         mine, other = in_turn([ours, theirs], 1 if quick else {3: 7, 4: 3}.get(axes, 15))
-    ratio = against(other / mine, work.goals[axes - 1])
-    return f"{figure(other * 1e6)} / {figure(mine * 1e6)} = {ratio}"
+    return f"{figure(other * 1e6)} / {figure(mine * 1e6)} = {figure(other / mine)}"
 
 
 def main() -> None:
     quick = parser(__doc__).parse_args().quick
     axes = range(1, 2 if quick else 5)
     for title, works, peer in [
-        ("DTensor's uncached propagation", PROPAGATED, PROPAGATOR.propagate_op_sharding_non_cached),
-        ("DTensor's pruned search", SEARCHED, pruned_search),
+        ("DTensor's uncached propagation", PROPAGATED, uncached),
+        ("DTensor's pruned search", SEARCHED, pruned),
+        ("DTensor's cache hit", PROPAGATED, cached),
     ]:
         table(f"{title} over infer_forward, in µs a call, by mesh axes", "call", *map(str, axes))
         for name, work in works.items():

@@ -44,9 +44,3 @@ def table(title: str, *columns: str) -> None:
 def figure(value: float) -> str:
     """About three significant digits."""
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
-
-
-def against(value: float, goal: float, at_most: bool = False) -> str:
-    """A figure, and its goal if it misses that."""
-    met = value <= goal if at_most else value >= goal
-    return figure(value) if met else f"{figure(value)} (misses {goal:g})"

@@ -1,7 +1,7 @@
 """Measures the peak memory of a run beside its live shards.
 
-The plan is a training step through two MLP blocks at the sizes of examples/ernie_mlp.py's
-language block, with ten times its tokens, on 8 ranks in this process.
+The plan is a training step through two MLP blocks at the sizes of ERNIE-4.5-VL's dense
+MLP, with 2,560 tokens, on 8 ranks in this process.
 """
 
 import re

@@ -1,6 +1,6 @@
 """Times plans without communication on 8 ranks in one process, beside the unsharded run.
 
-The sizes are those of the language block of examples/ernie_mlp.py. A third side runs each rank's
+The sizes are those of ERNIE-4.5-VL's dense MLP. A third side runs each rank's
 shards as an op of their own, cut beforehand, which shows what the smaller kernels alone cost.
 """
 
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from measure import against, figure, in_turn, parser, row, seconds, table
+from measure import figure, in_turn, parser, row, seconds, table
 
 import shardwise as sw
 
@@ -38,7 +38,7 @@ def compare(op: str, inputs: list[tuple[list[int], str]], quick: bool, **attrs: 
     sides = [timer((sharded, arrays)), timer(alone(arrays)), timer(*by_rank)]
     eight, one, _ = times = in_turn(sides, 1 if quick else 5)
     layouts = "; ".join(layout for _, layout in inputs)
-    row(op, inputs[0][0][0], layouts, *map(figure, times), against(eight / one, 1.15, at_most=True))
+    row(op, inputs[0][0][0], layouts, *map(figure, times), figure(eight / one))
 
 
 def main() -> None:

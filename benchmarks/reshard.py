@@ -9,7 +9,7 @@ import math
 from typing import Any
 
 from dtensor import device_mesh, spec_like
-from measure import against, figure, in_turn, parser, row, seconds, table
+from measure import figure, in_turn, parser, row, seconds, table
 from torch.distributed.tensor._redistribute import _gen_transform_infos_non_cached as plan_steps
 
 import shardwise as sw
@@ -45,7 +45,7 @@ def compare(shape: list[int], quick: bool) -> None:
         mine, greedy, graph = in_turn(sides, 1 if quick else 5)
     times = (figure(time / len(pairs) * 1e6) for time in (mine, greedy, graph))
     name = "x".join(map(str, shape))
-    row(name, len(pairs), *times, against(greedy / mine, 5), against(graph / mine, 200))
+    row(name, len(pairs), *times, figure(greedy / mine), figure(graph / mine))
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from measure import parser
 HERE = Path(__file__).resolve().parent
 PROGRAMS = HERE.parent / "build/release/benchmarks"
 SCRIPTS = ["inference", "search", "reshard", "verification", "host_kernels", "ranks", "memory"]
-SCRIPTS += ["dump", "graphs", "importing", "planner", "published"]
+SCRIPTS += ["dump", "graphs", "importing", "planner", "published", "steps"]
 # Each with the arguments of a quick run.
 COMPILED = {
     "engine": ["--benchmark_min_time=0", "--benchmark_filter=/1$"],

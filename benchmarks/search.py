@@ -26,7 +26,7 @@ KINDS = {
     "pinned": "as partial, with an output pinned at random",
     "cost model": "as partial, with one axis ten times slower",
 }
-GOAL_MS = 10
+SLOW_MS = 10
 
 
 def random_spec(
@@ -78,13 +78,13 @@ def milliseconds(kind: str, shape: list[int], calls: int, unit: int = 64) -> lis
 
 
 def by_axes(calls: int) -> None:
-    columns = ["median", "slowest", f"over {GOAL_MS} ms"]
+    columns = ["median", "slowest", f"over {SLOW_MS} ms"]
     title = f"Search on axes of size 2, in ms a call, over {calls * len(CALLS)} calls"
     table(title, "inputs", "axes", *columns)
     for kind, meaning in KINDS.items():
         for axes in (5, 6):
             times = milliseconds(kind, [2] * axes, calls)
-            slow = sum(time > GOAL_MS for time in times)
+            slow = sum(time > SLOW_MS for time in times)
             name = f"{kind}: {meaning}" if axes == 5 else ""
             row(name, axes, figure(statistics.median(times)), figure(max(times)), slow)
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 from dtensor import device_mesh
-from measure import against, figure, in_turn, parser, row, seconds, table
+from measure import figure, in_turn, parser, row, seconds, table
 
 import shardwise as sw
 
@@ -79,7 +79,7 @@ def compare(op: str, quick: bool) -> None:
             ]
             theirs, plans, claimed = in_turn(sides, 1 if quick else 5)
     rates = [figure(len(given) / time) for time in (theirs, plans, claimed)]
-    ratios = [against(theirs / plans, 100), figure(theirs / claimed)]
+    ratios = [figure(theirs / plans), figure(theirs / claimed)]
     row(op, len(given), *rates, *ratios)
 
 
