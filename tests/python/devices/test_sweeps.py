@@ -16,7 +16,9 @@ OPS = [op + end for op in ("matmul", "fused_gemm_epilogue", "rms_norm") for end 
 
 # Some with each kind of loop, of primitive and of indexing.
 SAMPLE = [
+    "adamw",
     "argmax",
+    "argsort",
     "bitwise_xor",
     "cast",
     "conv2d",
@@ -32,10 +34,8 @@ SAMPLE = [
     "roi_align",
     "sin_grad",
     "softmax",
-    "sort",
     "tanh",
     "where",
-    "adamw",
 ]
 
 UNDER_MPI = """
