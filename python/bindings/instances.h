@@ -51,7 +51,8 @@ py::object Instance(T value) {
   instance->simple_layout = true;
   instance->simple_holder_constructed = true;
   instance->simple_value_holder[0] = held.get();
-  new (&instance->simple_value_holder[1]) std::unique_ptr<T>(std::move(held));
+  new (static_cast<void*>(&instance->simple_value_holder[1]))
+      std::unique_ptr<T>(std::move(held));
   return py::reinterpret_steal<py::object>(made);
 }
 

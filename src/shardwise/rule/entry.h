@@ -63,8 +63,8 @@ struct Family {
 
 // Says why there is no such op, as its file is loaded.
 struct Refusal {
-  Refusal(std::string op, std::string reason) {
-    RefuseOp(std::move(op), std::move(reason));
+  Refusal(const std::string& op, std::string reason) {
+    RefuseOp(op, std::move(reason));
   }
 };
 
