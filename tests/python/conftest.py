@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from shardwise._cli import main
 os.environ.setdefault("POCL_DEVICES", "pthread pthread pthread pthread")
 # It would spend most of the tests' time optimising. One sweep under MPI lets it.
 os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
+# With the frameworks loaded, collecting as often as Python does takes a tenth of the time.
+gc.set_threshold(100_000)
 
 
 def pytest_collection_modifyitems(items):

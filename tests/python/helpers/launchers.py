@@ -78,7 +78,8 @@ def launch(name, size, command, folder, **variables):
         # A file, since a process left behind would hold a pipe open.
         with log.open("w") as output:
             process = subprocess.Popen(
-                [*_launcher(name, size), *map(str, command)],
+                # With more ranks than cores, gloo's threads would preempt those they wait for.
+                ["chrt", "--batch", "0", *_launcher(name, size), *map(str, command)],
                 cwd=folder,
                 env=environment | variables,
                 stdin=subprocess.DEVNULL,

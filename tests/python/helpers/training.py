@@ -1,5 +1,6 @@
 """What the training jobs of both frameworks share. Every rank runs all their cases."""
 
+import gc
 import pickle
 import sys
 import time
@@ -84,6 +85,7 @@ def run_stored_graphs(own):
 
 def run_cases(cases, rank, barrier):
     """Those whose names have a word of the command line, or all."""
+    gc.set_threshold(100_000)  # As in conftest.py.
     for name, case in cases.items():
         if not sys.argv[1:] or any(word in name for word in sys.argv[1:]):
             start = time.perf_counter()

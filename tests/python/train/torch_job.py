@@ -135,6 +135,10 @@ def parallel(name, scheme, model=None, **options):
         return sw.parallelize(model or built(name, dist.get_rank()), plan, **options)
 
 
+# For the cases that follow the training and do not mind its results.
+reused = functools.cache(parallel)
+
+
 def adamw(model):
     return torch.optim.AdamW(model.parameters(), 3e-3, eps=1e-4)
 
@@ -160,7 +164,7 @@ def alone(name, steps=STEPS):
 
 
 def trains_as_one_process_does(name, scheme):
-    model = parallel(name, scheme)
+    model = reused(name, scheme)
     assert all(isinstance(x, DTensor) for x in model.parameters())
     assert_near(train(model, adamw(model), range(STEPS)), alone(name))
 
@@ -429,10 +433,11 @@ def read_steps(plan):
 
 def the_collectives_are_the_plans():
     for name, scheme in TRAINED:
-        model, plan = parallel(name, scheme), plan_of(name, scheme)
+        model, plan = reused(name, scheme), plan_of(name, scheme)
         steps = [
             step for step in read_steps(plan) if step.kind in LOWERED for _ in range(step.repeats)
         ]
+        model(**batch(0))  # The first call after `state_dict` may have one more.
         with CommDebugMode() as counted:
             model(**batch(0)).loss.backward()
         counts = {op.__name__: count for op, count in counted.get_comm_counts().items()}
@@ -474,7 +479,7 @@ def padded(step):
 
 
 def weights_travel_while_products_run():
-    model = parallel("llama", "fully sharded")
+    model = reused("llama", "fully sharded")
     with Watch() as watch:
         model(**batch(0)).loss.backward()
     under_way, hidden = [], Counter()
