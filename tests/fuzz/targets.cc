@@ -1,5 +1,6 @@
 #include "tests/fuzz/targets.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -64,8 +65,13 @@ bool IsQuickToRun(const Plan& plan) {
 }
 
 void Use(const Plan& plan) {
-  Require(plan.comm_bytes() >= 0 && plan.memory_bytes() >= 0 &&
-              plan.flops() >= 0 && !std::isnan(plan.comm_seconds()),
+  const bool is_sized =
+      std::ranges::none_of(plan.source().program().slots, [](const Slot& slot) {
+        return std::ranges::count(slot.spec.shape(), kUnknown) > 0;
+      });
+  const int64_t least = is_sized ? 0 : kUnknown;
+  Require(plan.comm_bytes() >= least && plan.memory_bytes() >= least &&
+              plan.flops() >= least && !std::isnan(plan.comm_seconds()),
           "figures that are not negative");
   Require(!Explain(plan).empty(), "an explanation");
   if (plan.mesh().num_devices() <= 64) Show(plan);

@@ -311,10 +311,31 @@ class GraphChecker {
     return Trial::On(oracle, specs, std::move(values), std::move(reach));
   }
 
+  // A reference trusts its indices, and only a kernel that reads them has
+  // checked them. This is whether one that `step` does not read may be wrong.
+  bool HasStrayIndex(const Step& step) const {
+    const Site& site = program_.sites[step.site];
+    const Stage& stage = *site.space->Running(site.strategy, step.stage);
+    const TensorIds& inputs = site.space->declaration().inputs;
+    for (size_t i = 0; i < site.inputs.size(); ++i) {
+      const Domain& domain = oracles_[step.site].domains[i];
+      if (domain.kind != Domain::kIndex || site.inputs[i] == kAbsent ||
+          absl::c_linear_search(stage.inputs, inputs[i]))
+        continue;
+      for (const double index : actual_[site.inputs[i]].values.data) {
+        if ((index < 0 || index >= domain.limit) && index != domain.special)
+          return true;
+      }
+    }
+    return false;
+  }
+
   absl::StatusOr<Comparison> CompareKernel(const Step& step,
                                            const Shards& shards) {
     const Site& site = program_.sites[step.site];
-    if (std::exchange(site_, step.site) != step.site) {
+    if (site_ != step.site) {
+      if (HasStrayIndex(step)) return Comparison();
+      site_ = step.site;
       auto trial = TrialFor(oracles_[site_], site.inputs);
       SW_RETURN_IF_ERROR(
           WithContext(trial.status(), "the reference of " + Quoted(site.name)));

@@ -295,3 +295,16 @@ def test_a_gradient_that_nothing_gives_is_named():
     g.output(g.call("rms_norm", {"x": x, "residual": x}, name="norm")["residual_out"])
     with pytest.raises(ValueError, match="needs the gradient of 'norm', but no output depends"):
         sw.propagate(g, backward=True)
+
+
+def test_verify_follows_no_index_before_a_kernel_has_checked_it():
+    def plan(*names):
+        g = sw.Graph(TP)
+        inputs = [g.constant("index", np.array([[2**40]])), g.input("out_grad", [4, 3], "S(1)")]
+        grads = g.call("scatter_nd_add_grad", inputs, {"updates_shape": [1, 3]})
+        g.output(*(grads[name] for name in names))
+        return sw.propagate(g)
+
+    assert sw.verify(plan("x_grad")).ok
+    with pytest.raises(ValueError, match=f"index holds {2**40}"):
+        sw.verify(plan("x_grad", "updates_grad"))
