@@ -369,10 +369,13 @@ absl::Status Trial::ProbeOrdinarySize() {
 
 absl::StatusOr<bool> Trial::Probe(bool is_near) {
   const double work = std::max(oracle_->bytes, oracle_->points);
-  const double most = oracle_->is_large() ? 16
+  // Without float inputs, only the reference's own noise moves a result.
+  const double most = oracle_->is_large() || floats_.empty() ? 16
                       : is_near ? std::clamp(0x1p26 / work, 64.0, 4096.0)
                                 : 64;
-  if (tolerance_ == 0 || floats_.empty() || probes_ >= most) return false;
+  if (tolerance_ == 0 || (floats_.empty() && oracle_->foreign) ||
+      probes_ >= most)
+    return false;
   SW_RETURN_IF_ERROR(CheckInterrupt());
   for (size_t id = slack_.size(); id < expected_.size(); ++id) {
     const auto& values = expected_[id];

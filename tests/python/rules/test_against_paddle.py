@@ -163,6 +163,13 @@ def test_a_float_range_has_paddles_length(bounds):
     assert list(plan.outputs[0].shape) == paddle.arange(*bounds).shape
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16"])
+def test_a_float_range_through_zero_raises_no_false_alarm(dtype):
+    attrs = {"start": -0.5, "end": 3, "step": 0.1, "dtype": dtype}
+    report = sw.verify(sw.infer_forward("arange", [], attrs, mesh=sw.Mesh([2])))
+    assert report.ok, report
+
+
 def test_the_names_in_the_table_are_the_frameworks():
     import torch
 
