@@ -76,6 +76,12 @@ class Square(torch.autograd.Function):
         return 2 * context.sign * grad * context.saved_tensors[0], None
 
 
+class Rounded(torch.autograd.Function):
+    forward = staticmethod(lambda x: x.round())
+    setup_context = staticmethod(lambda context, inputs, output: None)
+    backward = staticmethod(lambda context, grad: grad)
+
+
 def heads(x):
     return (x[:, :, None] * torch.arange(1.0, 7).double().sin()).reshape(1, 4, 6, 6)
 
@@ -184,6 +190,7 @@ FUNCTIONS = {
     "written without gradients": unrecorded,
     "functions of its own": lambda x, w, i: (
         Square.apply(x, 1),
+        x * torch.no_grad()(lambda: Square.apply(x, -1))(),
         checkpoint(torch.mm, x, w, use_reentrant=True) @ w,
     ),
     "kinks": lambda x, w, i: (
@@ -340,6 +347,8 @@ def test_dtensor_parameters_become_annotations_and_the_model_is_left_as_it_was()
         (written(lambda y, w, i: y.tensor_split(2)[1].mul_(2)), "through a view"),
         (written(lambda y, w, i: torch.einsum("ij->ji", y).mul_(2)), "through a view"),
         (lambda x, w, i: Square.apply(x, -1), "Square has a backward of its own"),
+        (lambda x, w, i, bound=Square.apply: bound(x, -1), "Square has a backward of its own"),
+        (lambda x, w, i: Rounded.apply(x), "Rounded has a backward of its own"),
     ],
 )
 def test_what_a_graph_cannot_hold_is_refused_with_the_cause(function, message):
