@@ -565,13 +565,13 @@ def it_compiles_as_one_graph_with_the_same_collectives():
     with torch.profiler.profile() as profile:
         compiled(**batch(0)).loss.backward()
     counts = {
-        x.key.partition("::")[2]: x.count
+        x.key.partition("::")[2].rstrip("_"): x.count  # Inductor reduces in place.
         for x in profile.key_averages()
         if "c10d_functional" in x.key
     }
     assert counts.pop("wait_tensor") and counts == Counter(
         LOWERED[s.kind] for s in plan.steps if s.kind in LOWERED
-    )
+    ), counts
 
 
 SAMPLE = {
