@@ -147,7 +147,7 @@ const Family kOps(
             .Rising()
             .ATen("clamp.default")
             .Note("Numbers. The gradient passes at the bounds too, as in "
-                  "PyTorch."),
+                  "PyTorch 2.13."),
     });
 
 }  // namespace
