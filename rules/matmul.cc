@@ -103,14 +103,25 @@ void FusedGemmEpilogueGrad(Rule& r) {
   r.Stage("sum", {grad}, "bias_grad", p.n).Terms({{grad}});
 }
 
-// Paddle's bias may also be one number.
-void Linear(Rule& r) {
-  if (r.num_dims("x") == 0)
-    return r.Fail("x is a scalar, but needs at least 1 dim");
+// x[rows k], which meets a weight of k and n.
+struct LayerInput {
+  Tensor x;
+  Dims rows;
+  Dims k;
+  Dims n;
+};
+
+LayerInput InputOfLayer(Rule& r) {
+  if (r.num_dims("x") == 0) r.Fail("x is a scalar, but needs at least 1 dim");
   const Dims rows = r.Factors("m", r.num_dims("x") - 1);
   const Dims k = r.Factor("k");
   const Dims n = r.Factor("n");
-  const Tensor x = r.Input("x", rows + k);
+  return {r.Input("x", rows + k), rows, k, n};
+}
+
+// Paddle's bias may also be one number.
+void Linear(Rule& r) {
+  const auto [x, rows, k, n] = InputOfLayer(r);
   const Tensor weight =
       r.Input("weight", r.attr<bool>("transpose_weight") ? n + k : k + n);
   const Tensor bias =
@@ -139,12 +150,7 @@ const Kernel kSumAdd("sum_add", [](Scope& s, Expr dout, Expr total) {
 });
 
 void LinearParamGradAdd(Rule& r) {
-  if (r.num_dims("x") == 0)
-    return r.Fail("x is a scalar, but needs at least 1 dim");
-  const Dims rows = r.Factors("m", r.num_dims("x") - 1);
-  const Dims k = r.Factor("k");
-  const Dims n = r.Factor("n");
-  const Tensor x = r.Input("x", rows + k);
+  const auto [x, rows, k, n] = InputOfLayer(r);
   const Tensor dout = r.Input("dout", rows + n);
   const Tensor dweight = r.Input("dweight", k + n);
   const Tensor dbias =
