@@ -35,15 +35,7 @@ class _Tap(PyLayer):
 class _Forward(PyLayer):
     @staticmethod
     def forward(context: Any, step: Step, token: Tensor) -> tuple[Tensor, ...]:
-        context.step = step
-        context.set_materialize_grads(False)
-        results = {
-            name: x.detach() for name, x in zip(step.mode.outputs, step.forward(), strict=True)
-        }
-        context.mark_non_differentiable(
-            *[x for name, x in results.items() if name not in step.mode.seeded]
-        )
-        return tuple(results.values())
+        return step.forward_in(context)
 
     @staticmethod
     def backward(context: Any, *grads: Tensor) -> Tensor:

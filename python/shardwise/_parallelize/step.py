@@ -168,6 +168,19 @@ class Step:
             for name, spec in mode.outputs.items()
         ]
 
+    def forward_in(self, context: Any) -> tuple[Tensor, ...]:
+        """As the forward of an autograd node, whose context both frameworks spell alike."""
+        context.step = self
+        context.set_materialize_grads(False)
+        # As tensors of their own, and no views, which could not be written to.
+        results = {
+            name: x.detach() for name, x in zip(self.mode.outputs, self.forward(), strict=True)
+        }
+        context.mark_non_differentiable(
+            *[x for name, x in results.items() if name not in self.mode.seeded]
+        )
+        return tuple(results.values())
+
     def begin_backward(self, grads: Mapping[str, Tensor]) -> None:
         """From those of the outputs' shards. One that the caller has not used has None."""
         mode, own = self.mode, self.own

@@ -36,16 +36,8 @@ class _Tap(torch.autograd.Function):
 class _Forward(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, step: Step, token: Tensor) -> tuple[Tensor, ...]:
-        context.step, context.token_device = step, token.device
-        context.set_materialize_grads(False)
-        # As tensors of their own, and no views, which could not be written to.
-        results = {
-            name: x.detach() for name, x in zip(step.mode.outputs, step.forward(), strict=True)
-        }
-        context.mark_non_differentiable(
-            *[x for name, x in results.items() if name not in step.mode.seeded]
-        )
-        return tuple(results.values())
+        context.token_device = token.device
+        return step.forward_in(context)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
