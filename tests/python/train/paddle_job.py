@@ -135,6 +135,20 @@ def the_collectives_are_the_plans():
     assert gathers.call_count == kinds["all_gather"] > 0
     assert sums.call_count == kinds["all_reduce"] + kinds["reduce_scatter"] > 0
 
+    def padded(step):
+        """The elements that the first rank, whose shards are the largest, hands in."""
+        spec = step.source if step.kind == "all_gather" else step.target
+        parts = np.prod([spec.mesh.shape[axis] for axis in step.axes])
+        return max(np.prod(spec.local_shape(0)), 1) * (parts if "scatter" in step.kind else 1)
+
+    for calls, place, own in [
+        (gathers, 1, ["all_gather"]),
+        (sums, 0, ["all_reduce", "reduce_scatter"]),
+    ]:
+        sizes = sorted(call.args[place].shape[0] for call in calls.call_args_list)
+        planned = sorted(padded(step) for step in plan.steps if step.kind in own)
+        assert sizes == planned if dist.get_rank() == 0 else sum(sizes) <= sum(planned)
+
 
 def what_does_not_fit_the_plan_is_refused():
     plans = plan_of("data"), plan_of("fully sharded")
